@@ -1,0 +1,1 @@
+"""The three commands. They parse flags and render results; the engine computes."""

@@ -1,0 +1,1 @@
+"""Networks, their backward, the executor and the checker."""

@@ -1,0 +1,21 @@
+"""Arrays that may live on the host (NumPy) or on a GPU (CuPy)."""
+
+import sys
+from typing import Any, TypeAlias
+
+import numpy as np
+
+Array: TypeAlias = Any
+"""A NumPy or a CuPy array. CuPy ships no types to form a union with."""
+
+ArrayModule: TypeAlias = Any
+"""`numpy` or `cupy`, by convention called `xp`."""
+
+
+def module_of(array: object) -> ArrayModule:
+    cupy = sys.modules.get("cupy")  # whoever holds a CuPy array has imported it
+    return cupy if cupy is not None and isinstance(array, cupy.ndarray) else np
+
+
+def to_host(array: Array) -> Array:
+    return np.asarray(array) if module_of(array) is np else array.get()

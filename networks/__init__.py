@@ -1,0 +1,1 @@
+"""Bundled networks: data only."""
