@@ -1,0 +1,169 @@
+"""Check a backward against its forward, for any function of arrays."""
+
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ...kernels import errors
+from ...kernels.arrays import Array, module_of
+from ...kernels.errors import InputError, UserCodeError
+from .judge import Judge
+from .reductions import count, norm, ratio
+from .report import InputReport, Report, Verdict
+from .subject import Backward, Forward, Point, Precision, Subject, flatten, is_float
+
+
+def gradcheck(
+    forward: Callable[..., Any],
+    inputs: Sequence[Any] | Array,
+    backward: Callable[..., Any] | None = None,
+    seed: int = 0,
+    *,
+    require: float | None = None,
+) -> Report:
+    """Check `backward(*inputs, *dys)` against finite differences of `forward(*inputs)`.
+
+    `forward` returns an array or a tuple of them. `backward` returns one gradient per input, and
+    None for an integer input. With `require`, a pass that could not have seen that relative error
+    in the whole gradient is inconclusive. The report is true only on a pass.
+    """
+    if backward is None:
+        raise InputError("plain arrays need a backward: backward(*inputs, *dys)")
+    return check_arrays(
+        lambda *xs: [_as_array(y, "an output") for y in _listed(forward(*xs))],
+        [_as_array(x, f"input {position}") for position, x in enumerate(_listed(inputs))],
+        lambda *xs: [
+            g if g is None else _as_array(g, "a gradient") for g in _listed(backward(*xs))
+        ],
+        seed,
+        require=require,
+    )
+
+
+def check_arrays(
+    forward: Forward,
+    inputs: Sequence[Array],
+    backward: Backward,
+    seed: int = 0,
+    *,
+    names: Sequence[str] | None = None,
+    wrt: Sequence[int] | None = None,
+    widen: bool = True,
+    precision: Precision | None = None,
+    joint: bool = False,
+    require: float | None = None,
+) -> Report:
+    """Check two functions that take arrays and return lists of arrays.
+
+    `backward` gets one dy per output, and zeros for an output that is not floating-point.
+
+    wrt: the positions to check; by default every floating-point input.
+    widen: whether narrower inputs may be run in float64, which judges the formula more sharply.
+    precision: the real type of arrays that only carry it, such as bfloat16 in float32. The two
+        functions round what they get. It rules out `widen`.
+    joint: move all inputs together, at a slightly jittered point, so that the number of calls
+        does not grow with theirs. The report has one entry: all inputs, or the one found wrong.
+    """
+    names = names or [f"input {position}" for position in range(len(inputs))]
+    for name, array in zip(names, inputs):
+        errors.require(array.dtype.kind != "c", f"{name} is complex; only real inputs work")
+    errors.require(seed >= 0, f"the seed must not be negative, but is {seed}")
+    errors.require(require is None or require > 0, f"require must be above 0, but is {require}")
+    positions = [k for k in (range(len(inputs)) if wrt is None else wrt) if is_float(inputs[k])]
+    if not positions:
+        return Report.of([])
+
+    declared = precision or Precision.coarsest(inputs)
+    subject = Subject(forward, backward, seed, declared)
+    # Probes leave domains and overflow by design.
+    with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+        given = Judge(Point(subject, inputs, declared), names, require)
+        reports = list(_reports(given, positions, widen and precision is None, joint))
+    return Report.of(reports, subject.calls)
+
+
+def _reports(
+    given: Judge, positions: Sequence[int], widen: bool, joint: bool
+) -> Iterator[InputReport]:
+    point = given.point
+    point.subject.precision = point.precision
+    obstacle = _obstacle(point, positions)
+    malformed = {k: report for k in positions if (report := given.malformed(k))}
+    if obstacle or (joint and malformed):
+        reason = obstacle or "another input's gradient is malformed"
+        yield from (
+            malformed.get(k) or given.blank(k, Verdict.INCONCLUSIVE, reason) for k in positions
+        )
+        return
+    wide = _widened(given, [k for k in positions if k not in malformed]) if widen else None
+    for position in positions[:1] if joint else positions:
+        before = point.subject.calls
+        if joint:
+            report = (wide or given).together(positions)
+        elif position in malformed:
+            report = malformed[position]
+        else:
+            report = _in_both_types(given, wide, position) if wide else given.alone(position)
+        yield replace(report, forward_calls=point.subject.calls - before)
+
+
+def _obstacle(point: Point, positions: Sequence[int]) -> str:
+    """Why finite differences can say nothing here; empty if they can."""
+    if not any(point.inputs[position].size for position in positions):
+        return "" if not point.y.size else "there are no elements to check"
+    if point.y.size and not count(point.dy):
+        return "no output is finite"
+    again = point.flat(point.subject.forward(point.copies()))
+    point.subject.last_point = point
+    # Sums in varying order differ by rounding, which the probes measure like any other noise.
+    limit = max(1e-3, 8 * point.precision.eps) * norm(point.y)
+    if again is None or not norm(again - point.y) <= limit:
+        return "forward is random or keeps state: two calls on the same inputs differ"
+    return ""
+
+
+def _widened(given: Judge, positions: Sequence[int]) -> Judge | None:
+    """The same function in float64, if it is narrower and really runs in float64."""
+    point = given.point
+    if not any(is_float(x) and x.dtype.itemsize < 8 for x in point.inputs):
+        return None
+    inputs = [x.astype(np.float64) if is_float(x) else x for x in point.inputs]
+    with suppress(UserCodeError, InputError):
+        double = Precision.coarsest(inputs)
+        wide = replace(given, point=Point(point.subject, inputs, double))
+        same = wide.point.precision == double and wide.point.y.size == point.y.size
+        if same and not any(map(wide.malformed, positions)):
+            return wide
+    return None
+
+
+def _in_both_types(given: Judge, wide: Judge, position: int) -> InputReport:
+    """Judge the formula in float64, and the accuracy of the given type apart."""
+    report = wide.alone(position)
+    if report.verdict == Verdict.FAIL:
+        return report
+    narrow, exact = (flatten([judge.point.gradients[position]]) for judge in (given, wide))
+    known = module_of(exact).isfinite(exact)
+    error = ratio(norm((narrow - exact)[known]), norm(exact[known]))
+    precision = given.point.precision
+    if error > min(100 * precision.eps, 0.01) or report.verdict != Verdict.PASS:
+        # The narrow type may run other code, or overflow.
+        as_given = given.alone(position)
+        if as_given.verdict == Verdict.FAIL or (as_given.verdict == Verdict.PASS != report.verdict):
+            return as_given
+    note = f"the {precision.name} gradient is within {error:.1e} of the float64 one"
+    return replace(report, notes=(*report.notes, note))
+
+
+def _listed(values: Any) -> Sequence[Any]:
+    return values if isinstance(values, tuple | list) else [values]
+
+
+def _as_array(value: Any, what: str) -> Array:
+    array = module_of(value).asarray(value)
+    errors.require(array.dtype.kind in "biufc", f"{what} is {type(value).__name__}, not an array")
+    return array

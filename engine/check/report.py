@@ -1,0 +1,148 @@
+"""What a check found, as plain data."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from enum import StrEnum
+
+Index = tuple[int, ...]
+
+
+class Verdict(StrEnum):
+    PASS = "pass"
+    FAIL = "fail"
+    INCONCLUSIVE = "inconclusive"
+
+    @classmethod
+    def worst(cls, verdicts: Iterable["Verdict"]) -> "Verdict":
+        """The verdict on a whole. Checking nothing is not a pass."""
+        seen = set(verdicts)
+        if cls.FAIL in seen:
+            return cls.FAIL
+        return cls.PASS if seen == {cls.PASS} else cls.INCONCLUSIVE
+
+
+@dataclass(frozen=True)
+class Resolution:
+    """The smallest relative errors that the run would have seen."""
+
+    factor: float
+    """In the whole gradient."""
+    element: float
+    """In one element of typical size."""
+
+    def __str__(self) -> str:
+        return f"{self.factor:.1e} in the whole gradient, {self.element:.1e} in one element"
+
+
+@dataclass(frozen=True)
+class Witness:
+    """An element where backward and forward disagree, or a set that disagrees only jointly.
+
+    For a set, the two values are slopes along a direction that moves all of it.
+    """
+
+    input: int
+    index: Index
+    analytic: float
+    numeric: float
+    indices: tuple[Index, ...]
+    """The elements that moved, `index` first; only a sample of a large set."""
+    count: int = 1
+    """How many elements moved."""
+
+    def __str__(self) -> str:
+        others = f" and {self.count - 1:,} more, moved together" if self.count > 1 else ""
+        return (
+            f"at {list(self.index)}{others}: backward gives {self.analytic:.9g}, "
+            f"finite differences give {self.numeric:.9g}"
+        )
+
+
+@dataclass(frozen=True)
+class ErrorMap:
+    """Relative error by block, with the last axis across and all other axes down.
+
+    Cell (i, j) covers rows `row_edges[i]:row_edges[i + 1]`, and columns likewise. It is 0 where
+    the block agrees, up to 1 where it does not, and None where it could not be measured.
+    """
+
+    cells: tuple[tuple[float | None, ...], ...]
+    row_edges: tuple[int, ...]
+    column_edges: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    """What is known of a wrong gradient. A field is None where the evidence does not say."""
+
+    share: float | None = None
+    """About what fraction of the elements is wrong."""
+    where: str | None = None
+    mistake: str | None = None
+    error_map: ErrorMap | None = None
+
+    def lines(self) -> list[str]:
+        share = self.share and f"about {100 * self.share:.3g}% of the elements"
+        facts = {"wrong": share, "where": self.where, "likely mistake": self.mistake}
+        return [f"{label}: {fact}" for label, fact in facts.items() if fact]
+
+
+@dataclass(frozen=True)
+class InputReport:
+    name: str
+    shape: Index
+    dtype: str
+    """The type that really ran."""
+    verdict: Verdict
+    reason: str = ""
+    """Why it failed or was inconclusive."""
+    max_abs_error: float = 0.0
+    """Per element: a slope's error, divided by the length of the direction it was taken along."""
+    max_rel_error: float = 0.0
+    resolution: Resolution | None = None
+    notes: tuple[str, ...] = ()
+    forward_calls: int = 0
+    witness: Witness | None = None
+    diagnosis: Diagnosis | None = None
+
+    def __str__(self) -> str:
+        details = [self.reason] if self.reason else []
+        if self.witness:
+            details.append(str(self.witness))
+        if self.diagnosis:
+            details += self.diagnosis.lines()
+        if self.resolution:
+            details.append(f"resolution: {self.resolution}")
+        details += (f"note: {note}" for note in self.notes)
+        return "\n  ".join(
+            [f"{self.name} {list(self.shape)} {self.dtype}: {self.verdict}", *details]
+        )
+
+
+@dataclass(frozen=True)
+class Report:
+    """The result of checking one function. True only on a pass."""
+
+    verdict: Verdict
+    inputs: tuple[InputReport, ...]
+    reason: str = ""
+    witness: Witness | None = None
+    forward_calls: int = 0
+
+    @classmethod
+    def of(cls, inputs: Iterable[InputReport], forward_calls: int = 0) -> "Report":
+        inputs = tuple(inputs)
+        if not inputs:
+            return cls(Verdict.INCONCLUSIVE, (), "there is no floating-point input to check")
+        verdict = Verdict.worst(report.verdict for report in inputs)
+        deciding = [report for report in inputs if report.verdict == verdict]
+        first = next((report for report in deciding if report.witness), deciding[0])
+        reason = first.reason and f"{first.name}: {first.reason}"
+        return cls(verdict, inputs, reason, first.witness, forward_calls)
+
+    def __bool__(self) -> bool:
+        return self.verdict == Verdict.PASS
+
+    def __str__(self) -> str:
+        body = map(str, self.inputs) if self.inputs else [self.reason]
+        return "\n".join([f"gradient check: {self.verdict}", *body])
