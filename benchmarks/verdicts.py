@@ -13,6 +13,7 @@ import sys
 import tracemalloc
 from collections import Counter
 from fnmatch import fnmatch
+from pathlib import Path
 
 import numpy as np
 
@@ -21,7 +22,8 @@ from paddle_netop.engine.check.function import gradcheck
 
 def witness_differs(witness, wrong, right):
     """Whether the two backwards differ at one of the witness's elements."""
-    outputs = wrong.forward(*wrong.inputs)
+    with np.errstate(all="ignore"):
+        outputs = wrong.forward(*wrong.inputs)
     outputs = [np.asarray(y) for y in (outputs if isinstance(outputs, tuple) else [outputs])]
     rng = np.random.default_rng(0)
     dys = [rng.uniform(0.5, 1.5, y.shape).astype(y.dtype) for y in outputs]
@@ -46,6 +48,7 @@ def outcome(report, case, right):
 
 
 def score(path, seeds, pattern, largest):
+    sys.path.insert(0, str(Path(path).parent))
     load = runpy.run_path(path)["load"]
     totals, most_calls = Counter(), Counter()
     for seed in seeds:

@@ -1,7 +1,7 @@
 """Check a backward against its forward, for any function of arrays."""
 
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -82,33 +82,33 @@ def check_arrays(
     # Probes leave domains and overflow by design.
     with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
         given = Judge(Point(subject, inputs, declared), names, require)
-        reports = list(_reports(given, positions, widen and precision is None, joint))
+        reports = _reports(given, positions, widen and precision is None, joint)
     return Report.of(reports, subject.calls)
 
 
-def _reports(
-    given: Judge, positions: Sequence[int], widen: bool, joint: bool
-) -> Iterator[InputReport]:
-    point = given.point
-    point.subject.precision = point.precision
-    obstacle = _obstacle(point, positions)
-    malformed = {k: report for k in positions if (report := given.malformed(k))}
-    if obstacle or (joint and malformed):
-        reason = obstacle or "another input's gradient is malformed"
-        yield from (
-            malformed.get(k) or given.blank(k, Verdict.INCONCLUSIVE, reason) for k in positions
-        )
-        return
-    wide = _widened(given, [k for k in positions if k not in malformed]) if widen else None
-    for position in positions[:1] if joint else positions:
-        before = point.subject.calls
-        if joint:
-            report = (wide or given).together(positions)
-        elif position in malformed:
-            report = malformed[position]
-        else:
-            report = _in_both_types(given, wide, position) if wide else given.alone(position)
-        yield replace(report, forward_calls=point.subject.calls - before)
+def _reports(given: Judge, positions: Sequence[int], widen: bool, joint: bool) -> list[InputReport]:
+    subject = given.point.subject
+    subject.precision = given.point.precision
+    obstacle = _obstacle(given.point, positions)
+    reports = {k: report for k in positions if (report := given.malformed(k))}
+    if joint and reports:
+        return list(reports.values())
+    if obstacle:
+        return [reports.get(k) or given.blank(k, Verdict.INCONCLUSIVE, obstacle) for k in positions]
+
+    pending = [k for k in positions if k not in reports]
+    wide = _widened(given, pending) if widen else None
+    if joint:
+        return [replace((wide or given).together(pending), forward_calls=subject.calls)]
+    for position in pending:
+        before = subject.calls
+        report = _in_both_types(given, wide, position) if wide else given.alone(position)
+        reports[position] = replace(report, forward_calls=subject.calls - before)
+    sound = all(report.verdict != Verdict.FAIL for report in reports.values())
+    if sound and (failure := (wide or given).across_ties()) and failure.witness:
+        blamed = failure.witness.input
+        reports[blamed] = replace(failure, forward_calls=reports[blamed].forward_calls)
+    return [reports[k] for k in positions]
 
 
 def _obstacle(point: Point, positions: Sequence[int]) -> str:

@@ -1,7 +1,8 @@
 """Verdicts on the inputs of a function at a point."""
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from .diagnosis import diagnose
 from .ladder import natural_step
 from .reductions import count, ratio
 from .report import InputReport, Verdict
+from .singular import kink_fault
 from .subject import Point, Site
 from .survey import Survey, nearby, survey
 from .witness import Fault
@@ -25,6 +27,8 @@ class Judge:
     point: Point
     names: Sequence[str]
     require: float | None
+    rough: list[int] = field(default_factory=list, init=False)
+    """The inputs so far that had kinks at the point."""
 
     @property
     def goal(self) -> float:
@@ -53,6 +57,9 @@ class Judge:
             return replace(self.blank(position, Verdict.PASS), notes=("it has no elements",))
         rng = self._rng(position)
         here = survey(Site(self.point, [position]), rng, self.goal)
+        if not here.fault and not here.settled:
+            self.rough.append(position)
+            here.fault = kink_fault(here.site, rng)
         notes = _notes(here)
         if not here.fault and not here.settled and (site := nearby(here.site, rng)):
             there = survey(site, rng, self.goal)
@@ -73,6 +80,14 @@ class Judge:
         notes = _notes(result) + ([] if site is given else [NEARBY])
         report = self._conclude(positions[0], result, rng, notes)
         return report if result.fault else replace(report, name="all inputs", shape=site.x.shape)
+
+    def across_ties(self) -> InputReport | None:
+        """A failure at ties between inputs, as in maximum(a, b), which no one input shows."""
+        if len(self.rough) < 2:
+            return None
+        rng = self._rng(len(self.names))
+        fault = survey(Site(self.point, self.rough), rng, math.inf, [directions.tied]).fault
+        return fault and self._failure(fault, rng)
 
     def _rng(self, stream: int) -> np.random.Generator:
         return np.random.default_rng([self.point.subject.seed, 0xD2, stream])
@@ -110,6 +125,8 @@ class Judge:
                 f"the gradient is off by up to {max(result.doubts):.1e} along some directions, "
                 "but not repeatably: backward may be noisy"
             )
+        if not count(result.site.gradient):
+            return "the gradient is zero, which fits short steps but perhaps not long ones"
         if factor > COARSEST:
             return "the function is too rough or too coarsely rounded here to show a 10% error"
         if self.require is not None and factor > self.require:
@@ -130,5 +147,6 @@ def _notes(result: Survey) -> list[str]:
     if result.is_flat and not result.fault:
         notes.append("the gradient is zero, and so is the slope")
     elif result.rough >= 1e-3:
-        notes.append(f"about {100 * result.rough:.2g}% of the outputs are at a kink or a jump")
+        share = round(100 * result.rough, 0 if result.rough > 0.1 else 1)
+        notes.append(f"about {share:g}% of the outputs that move meet a kink or a jump")
     return notes

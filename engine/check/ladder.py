@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 from ...kernels.arrays import Array
-from .probe import Comparison, compare, measure, slopes_along
+from .probe import SHARP, Comparison, compare, measure, slopes_along
 from .reductions import norm
 from .subject import Site
 
@@ -14,8 +15,8 @@ LONGEST = 0.2
 PAST_ROUNDING = 2.0**-6
 """A step this long moves even a bfloat16."""
 USABLE = 0.03
-STAIRCASE = 0.2
-"""Stairs fine enough to show a slope to within this are taken for rounding."""
+"""A rung with less blur than this is in the right region of the ladder."""
+FINE_STAIRS = 0.25
 
 
 def natural_step(site: Site) -> float:
@@ -34,30 +35,53 @@ def shorter(step: float, shortest: float) -> Iterator[float]:
         yield step
 
 
-def walk(site: Site, direction: Array, first: float, longest: float = LONGEST) -> Comparison:
-    """The most telling comparison along `direction`."""
-    start = best = measure(site, direction, first)
-    shortest = max(4 * site.point.precision.eps, 1e-13)
-    ways = [longer(first, longest), shorter(first, shortest)]
-    if start.noise > 1e3 * site.point.precision.eps and not start.still:
+def walk(
+    site: Site, direction: Array, first: float, longest: float = LONGEST, enough: float = 0.0
+) -> Comparison:
+    """The most telling comparison along `direction`. A blur of `enough` ends the walk."""
+    start = measure(site, direction, first)
+    if is_flat(site, start) and is_flat(site, top := measure(site, direction, longest)):
+        return top
+    rungs = [start]
+    ways = [longer(first, longest), shorter(first, max(4 * site.point.precision.eps, 1e-13))]
+    if start.noise > 1e3 * site.point.precision.eps:
         ways.reverse()  # more likely kinks or curvature than rounding
     for steps in ways:
         previous = start
         for step in steps:
-            if _settles(best) or (step < first and start.still):
+            best = min(rungs, key=_murk)
+            if _settles(best, enough) or (step < first and previous.still):
                 break
             rung = measure(site, direction, step)
-            best = min(best, rung, key=_murk)
-            # A kink at the point itself looks the same at every step.
-            level = not rung.still and 0.8 < rung.tolerance / (previous.tolerance or 1) < 1.25
-            if level or (_murk(best) < USABLE and not _murk(rung) < _murk(previous) / 1.5):
+            if _is_same_kink(rung, previous):
+                return rung.excused()
+            rungs.append(rung)
+            if min(_murk(best), _murk(rung)) < USABLE and not _murk(rung) < _murk(previous) / 1.5:
                 break
             previous = rung
-        if _murk(best) < min(USABLE, _murk(start) / 1.5):
+        if min(map(_murk, rungs)) < min(USABLE, _murk(start) / 1.5):
             break
-    if not start.spread and _is_agreed(start) and not best.blur < STAIRCASE:
-        return start  # flat between its jumps, like floor, and so a zero gradient is right
+    best = min(rungs, key=_murk)
+    flat = [rung for rung in rungs if is_flat(site, rung)]
+    if flat and not (best.disagrees and _murk(best) < SHARP):
+        # Zero is right for a staircase, but fine stairs may be a slope, rounded.
+        fine_stairs = best.disagrees and _murk(best) < FINE_STAIRS
+        return replace(best, tolerance=math.inf) if fine_stairs else flat[0]
     return second_opinion(site, direction, best) if best.disagrees else best
+
+
+def is_flat(site: Site, found: Comparison) -> bool:
+    """Both sides are zero: exactly, or to within the rounding of outputs of ordinary size."""
+    point = site.point
+    if found.tolerance == math.inf:
+        return False
+    if not found.spread:
+        return not found.disagrees and found.noise < 256 * point.precision.eps
+    if found.blur < 0.1 and found.bulk > 10 * found.scatter:
+        return False
+    eps = max(point.precision.eps, point.subject.precision.eps)
+    rounding = min(256 * eps, 0.01) * min(norm(found.dy), norm(found.dy * point.y))
+    return max(found.spread, abs(found.numeric) * found.step / LONGEST) < rounding
 
 
 def _murk(rung: Comparison) -> float:
@@ -67,12 +91,15 @@ def _murk(rung: Comparison) -> float:
     return rung.blur
 
 
-def _is_agreed(rung: Comparison) -> bool:
-    return rung.tolerance < math.inf and not rung.disagrees
+def _settles(rung: Comparison, enough: float) -> bool:
+    clear_fault = rung.significance > 100 and rung.blur < SHARP
+    return not rung.still and (rung.sharp or clear_fault or rung.blur < enough)
 
 
-def _settles(rung: Comparison) -> bool:
-    return not rung.still and (rung.sharp or (rung.significance > 100 and rung.blur < 1e-3))
+def _is_same_kink(rung: Comparison, other: Comparison) -> bool:
+    """A kink at the point itself looks the same at every step."""
+    visible = rung.scatter > SHARP * rung.bulk
+    return visible and math.isclose(rung.scatter, other.scatter, rel_tol=1e-3)
 
 
 def second_opinion(site: Site, direction: Array, suspect: Comparison) -> Comparison:

@@ -13,9 +13,6 @@ OUTER = math.sqrt(5)
 MARGIN = 3.0
 """How many error bars make a tolerance."""
 
-FINEST = 2e-7
-"""A relative error below this is never a fault: one float32 constant would explain it."""
-
 SHARP = 1e-3
 """Seeing an error of this size in a typical element is good enough to stop looking."""
 
@@ -47,6 +44,8 @@ class Comparison:
     """The size that `analytic` would have without lucky cancellation."""
     bulk: float = 0.0
     """The same for `numeric`."""
+    scatter: float = 0.0
+    """The error bar on `numeric` that the five points themselves give."""
     typical: float = 0.0
     """What a typical element adds to `analytic`."""
     noise: float = 0.0
@@ -79,6 +78,10 @@ class Comparison:
         """The tolerance, relative to what is being measured."""
         return ratio(self.tolerance, self.size)
 
+    def excused(self) -> "Comparison":
+        """The same, with a tolerance wide enough to agree."""
+        return replace(self, tolerance=self.tolerance + abs(self.residual), sharp=False)
+
 
 def measure(site: Site, direction: Array, step: float, noise: float = 0.0) -> Comparison:
     """Compare with the point's dy and, if that is not decisive, with dy on the best outputs.
@@ -87,12 +90,13 @@ def measure(site: Site, direction: Array, step: float, noise: float = 0.0) -> Co
     """
     slopes = slopes_along(site, direction, step)
     whole = compare(site, direction, slopes, site.point.dy, noise)
-    if slopes is None or whole.sharp or not slopes.value.size:
+    if slopes is None or not slopes.value.size or (whole.sharp and not whole.disagrees):
         return whole
     sorted_out = _sort_outputs(site, slopes, noise)
-    if sorted_out.rough and (whole.disagrees or slopes.lost.size):
+    if sorted_out.rough and (whole.disagrees or slopes.lost.size or not whole.spread):
         # Across a kink or a jump, a right gradient can be any distance from the slope.
-        whole = compare(site, direction, slopes, site.point.dy * sorted_out.smooth, noise)
+        dy = site.point.dy * sorted_out.smooth
+        whole = compare(site, direction, slopes, dy, noise) if count(dy) else whole.excused()
     best = whole
     if sorted_out.focus is not None and whole.significance < 10:
         focused = compare(site, direction, slopes, sorted_out.focus, noise)
@@ -134,7 +138,7 @@ def slopes_along(site: Site, direction: Array, step: float) -> Slopes | None:
 def compare(
     site: Site, direction: Array, slopes: Slopes | None, dy: Array, noise: float = 0.0
 ) -> Comparison:
-    if slopes is None or count(dy[slopes.lost]) or (dy.size and not count(dy)):
+    if slopes is None or count(dy[slopes.lost]):
         return Comparison(slopes.step if slopes else 0.0, dy)
     gradient = site.gradient_for(dy)
     moving = direction != 0
@@ -146,15 +150,16 @@ def compare(
     # Errors of random sign add up as a length; the plain sums catch those that do not.
     scatter = max(norm(dy * slopes.bend), 2 * norm(dy * slopes.skew))
     drift = max(abs(dot(dy, slopes.bend)), 2 * abs(dot(dy, slopes.skew)))
-    height = norm(dy * site.point.y)
+    bulk = norm(dy * slopes.value)
+    height = math.hypot(norm(dy * site.point.y), bulk * slopes.step)
     lever = norm(site.xp.where(moving, gradient * site.size, 0))
     eps = site.point.precision.eps
     rounding = math.hypot(max(0.4 * eps, noise) * height, 0.4 * eps * lever) / slopes.step
     measured = min(ratio(scatter * slopes.step, height), 2.0**-7)
     error = max(MARGIN * max(scatter, rounding), MARGIN / 2 * drift)
     size = max(spread, abs(analytic))
-    exactness = max(FINEST, 4 * site.point.subject.precision.eps, 4 * measured)
-    typical, bulk = quantile(terms, 0.5), norm(dy * slopes.value)
+    exactness = max(site.exactness, 4 * measured)
+    typical = quantile(terms, 0.5)
     return Comparison(
         slopes.step,
         dy,
@@ -163,10 +168,11 @@ def compare(
         tolerance=max(error, exactness * size),
         spread=spread,
         bulk=bulk,
+        scatter=scatter,
         typical=typical,
         noise=measured,
         still=scatter == bulk == 0,
-        sharp=error < SHARP * min(typical, size / 10),
+        sharp=error < SHARP * min(typical, size / 10, bulk),
     )
 
 
@@ -188,9 +194,11 @@ def _sort_outputs(site: Site, slopes: Slopes, noise: float) -> _Outputs:
     rounding = abs(point.y) * (max(0.4 * point.precision.eps, noise) / slopes.step)
     kinked = error > 0.1 * slope + 30 * rounding
     error = xp.maximum(error, rounding) * moved
-    allowed = max(16 * quantile(error, 0.05), 1e-20 * float(error.max()))
+    allowed = max(16 * quantile(error, 0.05), 1e-100 * float(error.max()))
     excess = error > allowed
     rough = kinked & (error > 0.1 * quantile(slope, 0.5))
+    if 2 * count(rough) > count(moved):  # then the rest may look smooth by mere luck
+        rough |= error > 1e-3 * slope
     rough[slopes.lost] = True
     kept = moved & ~rough & ~(kinked & excess)
     focus = None

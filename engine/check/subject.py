@@ -35,6 +35,9 @@ class Precision:
 
 BFLOAT16 = Precision("bfloat16", 2.0**-7)
 
+FINEST = 2e-7
+"""A relative error below this is never a fault: one float32 constant would explain it."""
+
 
 def is_float(array: Array) -> bool:
     return bool(array.dtype.kind == "f")
@@ -162,6 +165,8 @@ class Site:
         self.size = abs(self.x)
         """Each element's magnitude, or 0 for one that must not move."""
         self.size[~self.ordinary] = 0
+        self.exactness = max(FINEST, 4 * point.subject.precision.eps)
+        """The relative error that a right gradient may have. Rises if backward proves noisy."""
 
     @cached_property
     def scales(self) -> list[float]:

@@ -8,12 +8,13 @@ import numpy as np
 
 from ...kernels.arrays import Array
 from . import directions
-from .ladder import LONGEST, natural_step, walk
-from .probe import SHARP, Comparison
+from .ladder import LONGEST, USABLE, is_flat, natural_step, walk
+from .probe import SHARP, Comparison, measure
 from .reductions import count, norm, ratio
 from .report import Resolution
+from .singular import non_finite_fault
 from .subject import Site
-from .witness import Fault, find_fault, non_finite_fault
+from .witness import Fault, Rounding, investigate
 
 Draw = Callable[[Site, np.random.Generator], Array]
 
@@ -55,13 +56,33 @@ class Survey:
         smooth = self.rough < 1e-3 and not self.coarse and not self.site.non_finite.size
         return self.is_flat or (smooth and not self.doubts)
 
-    def add(self, direction: Array, found: Comparison) -> None:
-        self.flat.append(_is_flat(self.site, found))
+    def weigh(
+        self, direction: Array, found: Comparison, rng: np.random.Generator, ties_kept: bool
+    ) -> None:
+        """Take in one direction's comparison, and get to the bottom of it if it disagrees."""
+        site = self.site
+        while found.disagrees and not is_flat(site, found):
+            outcome = investigate(site, direction, found, rng, ties_kept)
+            if isinstance(outcome, Fault):
+                self.fault = outcome
+                return
+            if not isinstance(outcome, Rounding) or site.exactness > 1:
+                if found.significance > 2:
+                    self.doubts.append(ratio(abs(found.residual), found.size))
+                return
+            # A fault may still stand out above the rounding.
+            site.exactness = 4 * max(outcome.level, site.exactness)
+            found = measure(site, direction, found.step)
+        self._add(direction, found)
+
+    def _add(self, direction: Array, found: Comparison) -> None:
+        self.flat.append(is_flat(self.site, found))
         self.rough = max(self.rough, found.rough)
         self.coarse |= found.blur > SHARP
         seen = found.tolerance + abs(found.residual)
-        self.factor = min(self.factor, ratio(seen, abs(found.analytic)))
-        self.element = min(self.element, ratio(seen, found.typical))
+        if found.analytic:
+            self.factor = min(self.factor, ratio(seen, abs(found.analytic)))
+            self.element = min(self.element, ratio(seen, found.typical))
         if found.blur < 0.1:
             self.abs_error = max(self.abs_error, abs(found.residual) / norm(direction))
             self.rel_error = max(self.rel_error, ratio(abs(found.residual), found.size))
@@ -76,10 +97,10 @@ def survey(
 ) -> Survey:
     """Try `draws`, and then more directions until a factor of `goal` would show."""
     result = Survey(site, non_finite_fault(site))
-    first = step or natural_step(site)
+    first, enough = step or natural_step(site), 0.0
     for number, draw in enumerate((*draws, *EXTRA)):
-        enough = result.is_flat or (result.factor <= goal and not result.doubts)
-        if result.fault or (number >= len(draws) and enough):
+        done = result.is_flat or (result.factor <= goal and not result.doubts)
+        if result.fault or (number >= len(draws) and done):
             break
         direction = draw(site, rng)
         if not count(direction):
@@ -88,32 +109,21 @@ def survey(
         longest = (
             LONGEST if draw is directions.relative else LONGEST / min(1, max(site.scales) * 10)
         )
-        found = walk(site, direction, first, longest)
-        if found.disagrees and not _is_flat(site, found):
-            result.fault = find_fault(site, direction, found, rng, draw is directions.tied)
-            if found.significance > 2:
-                result.doubts.append(ratio(abs(found.residual), found.size))
-        else:
-            result.add(direction, found)
-        if found.blur < 0.1 and not found.still and found.step < first:
-            first = found.step
+        found = walk(site, direction, first, longest, enough)
+        result.weigh(direction, found, rng, ties_kept=draw is directions.tied)
+        if found.blur < USABLE and not (found.still or found.sharp or found.disagrees):
+            enough = 3 * found.blur  # the next direction is unlikely to do much better
+        if found.blur < USABLE and not found.still:
+            first = min(found.step, LONGEST)
     return result
-
-
-def _is_flat(site: Site, found: Comparison) -> bool:
-    """Both sides are zero: exactly, or to within the rounding of outputs of ordinary size."""
-    if found.tolerance == math.inf:
-        return False
-    if not found.spread:
-        return not found.disagrees
-    point = site.point
-    eps = max(point.precision.eps, point.subject.precision.eps)
-    rounding = min(256 * eps, 0.01) * min(norm(found.dy), norm(found.dy * point.y))
-    return found.size < rounding and found.blur > 0.1
 
 
 def nearby(site: Site, rng: np.random.Generator) -> Site | None:
     """A generic point, far enough away for a step not to reach back to the kinks."""
     distance = min(300 * natural_step(site), 0.25)
     offset = directions.jitter(site, rng)
-    return site.shifted(offset, distance) or site.shifted(offset, distance / 100)
+    if found := site.shifted(offset, distance) or site.shifted(offset, distance / 100):
+        return found
+    # Values on both edges of a domain stay inside it when they move towards their mean.
+    inward = (site.x[site.ordinary].mean() - site.x) * abs(offset / directions.reach(site))
+    return site.shifted(site.xp.where(site.ordinary, inward, 0), distance)

@@ -1,16 +1,16 @@
 """From a mismatch along a whole direction to a few elements that prove it."""
 
 import statistics
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from ...kernels.arrays import Array, to_host
 from . import directions
-from .ladder import PAST_ROUNDING, natural_step, second_opinion
+from .ladder import PAST_ROUNDING, second_opinion
 from .probe import MARGIN, Comparison, compare, measure, slopes_along
-from .reductions import dot, norm, ratio, thinned
+from .reductions import quantile, ratio, thinned
 from .report import Witness
 from .subject import Site, is_float
 
@@ -37,18 +37,34 @@ class Fault:
         return Witness(position, index, self.analytic, self.numeric, indices, self.elements.size)
 
 
-def find_fault(
+@dataclass(frozen=True)
+class Rounding:
+    """A mismatch that turned out to be rounding in backward, of this relative size."""
+
+    level: float
+
+
+def investigate(
     site: Site, direction: Array, mismatch: Comparison, rng: np.random.Generator, ties_kept: bool
-) -> Fault | None:
-    """Narrow a mismatch down and confirm it. None if it is a kink or rounding after all."""
+) -> Fault | Rounding | None:
+    """Narrow a mismatch down and try to confirm it. None if it is a kink, or stays unexplained."""
     elements = _narrow(site, direction, mismatch)
     part = directions.only(direction, site, elements)
     found = measure(site, part, mismatch.step, mismatch.noise)
     if not found.disagrees or second_opinion(site, part, found) is not found:
         return None
-    held = elements if elements.size == 1 or (ties_kept and elements.size <= FEW) else elements[:0]
-    if not _repeats(site, part, found, held, rng) or _is_rounding_elsewhere(site, part, found, rng):
-        return None
+    # An element far smaller than the others may be what cancellation left of them.
+    usual = quantile(site.gradient, 0.5) * float(abs(part).max()) * float(abs(found.dy).max())
+    level = ratio(abs(found.residual), max(found.bulk, found.spread, usual))
+    if level < site.exactness:
+        return Rounding(level)
+
+    held = elements if elements.size == 1 or ties_kept else elements[:0]
+    again = [_repeated(site, part, found, held, rng) for _ in range(REPEATS)]
+    if not _confirm(found, again):
+        return Rounding(level) if _is_scattered(found, again) else None
+    if level < PAST_ROUNDING and _fades_further_out(site, part, found, held, 16 * level, rng):
+        return Rounding(level)
     unit = float(part[elements[0]]) if elements.size == 1 else float(abs(part).max())
     reason = "the gradient disagrees with finite differences"
     analytic, numeric = found.analytic / unit + 0.0, found.numeric / unit + 0.0
@@ -93,26 +109,26 @@ def _other_parts(site: Site, elements: Array) -> Iterator[Array]:
         yield from (site.xp.sort(order[cut:]), site.xp.sort(order[:-cut]))
 
 
-def _repeats(
+def _repeated(
     site: Site, direction: Array, found: Comparison, held: Array, rng: np.random.Generator
-) -> bool:
-    """Whether the mismatch survives moving all elements but the `held` ones a little.
+) -> Comparison:
+    """The same comparison with the other elements moved by less than a step.
 
-    A fault repeats. Rounding does not, and neither does a kink that several elements share.
+    A fault repeats there. Rounding does not, and neither does a kink that several elements share.
     """
-    again = []
-    for _ in range(REPEATS):
-        step = found.step * rng.uniform(0.7, 1.2)
-        nearby = _jittered(site, held, step / 2, rng)
-        if nearby is None:
-            nearby = site
-        slopes = slopes_along(nearby, direction, step)
-        again.append(compare(nearby, direction, slopes, found.dy, found.noise))
+    step = found.step * rng.uniform(0.7, 1.2)
+    nearby = jittered(site, held, step / 2, rng) or site
+    if held.size > 1:  # tied elements stay tied along their direction, but leave any other kink
+        nearby = nearby.shifted(direction, step / 3) or nearby
+    slopes = slopes_along(nearby, direction, step)
+    return compare(nearby, direction, slopes, found.dy, found.noise)
+
+
+def _confirm(found: Comparison, again: Sequence[Comparison]) -> bool:
     residual = statistics.median(other.residual for other in again)
-    alike = [
-        other for other in (found, *again) if abs(other.residual - residual) < abs(residual) / 2
-    ]
-    if len(alike) >= REPEATS and abs(residual) > statistics.median(o.tolerance for o in again):
+    alike = sum(abs(other.residual - residual) < abs(residual) / 2 for other in (found, *again))
+    tolerance = statistics.median(other.tolerance for other in again)
+    if alike >= REPEATS and abs(residual) > tolerance and _as_smooth(found, tolerance):
         return True
     # A backward that is wrong at special values only: it jumps where the function is smooth.
     return all(
@@ -122,23 +138,37 @@ def _repeats(
     )
 
 
-def _is_rounding_elsewhere(
-    site: Site, direction: Array, found: Comparison, rng: np.random.Generator
-) -> bool:
-    """Whether a small mismatch is the rounding of something made from the other inputs.
+def _as_smooth(found: Comparison, tolerance: float) -> bool:
+    return tolerance < max(4 * found.tolerance, abs(found.residual) / 100)
 
-    That is the same at every step and wherever this input is, but not once the others move.
-    """
-    share = ratio(abs(found.residual), found.bulk)
+
+def _is_scattered(found: Comparison, again: Sequence[Comparison]) -> bool:
+    """The function is smooth all around, and the gradient is off now one way, now the other."""
+    smooth = all(_as_smooth(found, other.tolerance) for other in again)
+    return smooth and any(
+        other.disagrees and other.residual * found.residual < 0 for other in again
+    )
+
+
+def _fades_further_out(
+    site: Site,
+    direction: Array,
+    found: Comparison,
+    held: Array,
+    distance: float,
+    rng: np.random.Generator,
+) -> bool:
+    """Whether a small mismatch changes when all inputs move far enough to be rounded anew."""
     point = site.point
     others = [k for k, x in enumerate(point.inputs) if is_float(x) and k not in site.positions]
-    if share > PAST_ROUNDING or not others:
-        return False
-    rest = Site(point, others)
+    everything = Site(point, [*site.positions, *others])
     unlike = 0
     for _ in range(6):
-        offset = rest.size * site.xp.asarray(rng.uniform(-1, 1, rest.x.size))
-        if (moved := rest.shifted(offset, min(16 * share, PAST_ROUNDING))) is None:
+        offset = everything.size * site.xp.asarray(rng.uniform(-1, 1, everything.x.size))
+        if held.size > 1:
+            offset[held] = 0
+        moved = everything.shifted(offset, min(distance, PAST_ROUNDING))
+        if moved is None:
             continue
         nearby = Site(moved.point, site.positions)
         slopes = slopes_along(nearby, direction, found.step)
@@ -151,29 +181,9 @@ def _is_rounding_elsewhere(
     return False
 
 
-def _jittered(site: Site, held: Array, step: float, rng: np.random.Generator) -> Site | None:
+def jittered(site: Site, held: Array, step: float, rng: np.random.Generator) -> Site | None:
+    """`site` with all but the `held` elements moved at random, zeros too if the domain allows."""
     offset = site.xp.asarray(rng.uniform(-1, 1, site.x.size))
     offset[held] = 0
-    return site.shifted(offset * directions.reach(site), step) or site.shifted(
-        offset * site.size, step
-    )
-
-
-def non_finite_fault(site: Site) -> Fault | None:
-    """An element whose gradient is NaN or infinite although the function is smooth there."""
-    point, step = site.point, natural_step(site)
-    for element in to_host(thinned(site.non_finite, 6)).tolist():
-        direction = directions.only(directions.reach(site), site, element)
-        slopes = slopes_along(site, direction, step)
-        if slopes is None or slopes.lost.size:
-            continue
-        slope = norm(slopes.value)
-        if point.left_out.size and not slope:  # it may feed only outputs that are not finite
-            continue
-        rounding = point.precision.eps * norm(point.y * (slopes.bend != 0)) / step
-        if max(norm(slopes.bend), norm(slopes.skew)) <= step * slope + MARGIN * rounding:
-            claimed = float(site.claimed[element])
-            numeric = dot(point.dy, slopes.value) / float(direction[element])
-            reason = f"the gradient is {claimed} where the function is smooth"
-            return Fault(site, site.xp.asarray([element]), claimed, numeric, step, reason)
-    return None
+    broadly = site.shifted(offset * directions.reach(site), step)
+    return broadly or site.shifted(offset * site.size, step)
