@@ -1,1 +1,28 @@
-"""How an operator is declared, and the built-in ones."""
+"""What an operator's author needs. The built-in operators in `ops/` use nothing more."""
+
+from .arrays import Array, ArrayModule
+from .declaration import Operator, Slot
+from .errors import InputError, require
+from .registry import composite, operator
+from .samples import Sample, ids, sequences, tied, uniform
+from .spec import Sequences, Spec
+from .variable import Variable
+
+__all__ = [
+    "Array",
+    "ArrayModule",
+    "InputError",
+    "Operator",
+    "Sample",
+    "Sequences",
+    "Slot",
+    "Spec",
+    "Variable",
+    "composite",
+    "ids",
+    "operator",
+    "require",
+    "sequences",
+    "tied",
+    "uniform",
+]

@@ -59,15 +59,20 @@ class Problems:
         self.found: list[str] = []
 
     @contextmanager
-    def at(self, place: object) -> Iterator[None]:
+    def at(self, place: object = None) -> Iterator[None]:
         try:
             yield
         except InputError as error:
-            self.found += (f"{place}: {problem}" for problem in error.problems)
+            self.found += (f"{place}: {text}" if place else text for text in error.problems)
 
     def raise_any(self) -> None:
         if self.found:
             raise InputError(*self.found)
+
+
+def printable(content: object) -> str:
+    """`content` with control characters spelt out, so that they stay text wherever they go."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(content))
 
 
 def require(condition: object, problem: str) -> None:

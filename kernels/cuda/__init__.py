@@ -1,0 +1,1 @@
+"""Fused CUDA kernels. `NAME.py` speeds up the operators of `ops/NAME.py`."""

@@ -1,0 +1,1 @@
+"""The built-in operators, a family to a file. Every file here is loaded."""
