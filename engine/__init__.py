@@ -1,1 +1,26 @@
 """Networks, their backward, the executor and the checker."""
+
+from ..kernels.errors import InputError
+from .assignment import single_assignment
+from .backward import backward, grad_op
+from .check.function import gradcheck
+from .descriptions import create_op
+from .net import NetOp
+from .netfile import load_network
+from .network import Network
+from .op import Op
+from .scope import run
+
+__all__ = [
+    "InputError",
+    "NetOp",
+    "Network",
+    "Op",
+    "backward",
+    "create_op",
+    "grad_op",
+    "gradcheck",
+    "load_network",
+    "run",
+    "single_assignment",
+]

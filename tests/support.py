@@ -1,0 +1,41 @@
+"""Helpers that several test files share."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+
+from paddle_netop.engine import create_op, grad_op, run
+
+ROOT = Path(__file__).parents[1]
+DATA = ROOT / "tests" / "data"
+
+
+def op(kind, inputs, outputs, **attrs):
+    """An op's description. Strings are flat lists of names: op("mul", "x w", "y")."""
+    inputs, outputs = (
+        side.split() if isinstance(side, str) else side for side in (inputs, outputs)
+    )
+    return {"type": kind, "inputs": inputs, "outputs": outputs, "attrs": attrs}
+
+
+def document(variables, ops, **rest):
+    """A network file's content. A list stands for a variable of that shape."""
+    variables = {k: {"shape": v} if isinstance(v, list) else v for k, v in variables.items()}
+    return {"format": 1, "variables": variables, "ops": ops, **rest}
+
+
+def write_json(path, content):
+    Path(path).write_text(json.dumps(content), encoding="utf-8")
+    return path
+
+
+def forward_and_backward(description, scope, dy=None):
+    """`scope` after running an op and its grad op. dy defaults to 1, 2, 3, …"""
+    scope, forward = dict(scope), create_op(description)
+    run(forward, scope)
+    for name in forward.writes:
+        y = scope[name]
+        scope[f"{name}@GRAD"] = np.arange(1.0, y.size + 1).reshape(y.shape) if dy is None else dy
+    run(grad_op(forward), scope)
+    return scope
