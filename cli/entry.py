@@ -1,0 +1,76 @@
+"""Runs a command, and turns each way that it can end into an exit status."""
+
+import contextlib
+import io
+import signal
+import sys
+import traceback
+from collections.abc import Sequence
+
+import click
+
+from ..kernels.errors import InputError, UserCodeError, printable
+from .terminal import Terminal
+
+SUCCESS, CHECK_FAILED, BAD_INPUT, INCONCLUSIVE, INTERRUPTED = 0, 1, 2, 3, 130
+_MAX_PROBLEMS = 20
+
+
+class Command(click.Command):
+    """Its callback gets the `Terminal` through `click.pass_obj`, and may return a status."""
+
+    def invoke(self, ctx: click.Context) -> object:
+        with contextlib.redirect_stdout(sys.stderr):  # a plugin's prints must not mix with results
+            return super().invoke(ctx)
+
+
+def execute(command: click.Command, argv: Sequence[str] | None) -> int:
+    """click's own handling would exit with 1, which here means that a gradient is wrong."""
+    if argv is None:
+        _prepare_process()
+    terminal = Terminal()
+    try:
+        status = command.main(
+            argv,
+            command.name,
+            standalone_mode=False,
+            obj=terminal,
+            help_option_names=["-h", "--help"],
+        )
+    except click.ClickException as error:
+        error.show()
+        return BAD_INPUT
+    except (click.Abort, KeyboardInterrupt):
+        terminal.note("interrupted")
+        return INTERRUPTED
+    except InputError as error:
+        return _refuse(terminal, error.problems)
+    except UserCodeError as error:
+        for line in error.user_traceback().splitlines():
+            print(printable(line), file=sys.stderr)
+        return _refuse(terminal, [str(error)])
+    except MemoryError as error:
+        return _refuse(terminal, [f"out of memory: {error or 'try a smaller batch'}"])
+    except OSError as error:
+        return _refuse(terminal, [str(error)])
+    except Exception as error:
+        traceback.print_exc()
+        return _refuse(terminal, [f"this is a bug in paddle-netop: {error!r}"])
+    return int(status or SUCCESS)
+
+
+def _refuse(terminal: Terminal, problems: Sequence[str]) -> int:
+    for problem in problems[:_MAX_PROBLEMS]:
+        terminal.error(problem)
+    if len(problems) > _MAX_PROBLEMS:
+        terminal.error(f"and {len(problems) - _MAX_PROBLEMS} more")
+    if terminal.wants_json:
+        terminal.json({"errors": problems})
+    return BAD_INPUT
+
+
+def _prepare_process() -> None:
+    if hasattr(signal, "SIGPIPE"):
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # end quietly when the reader has gone
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
