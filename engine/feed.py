@@ -80,7 +80,7 @@ def settle_inputs(
         if starts := offsets[name]:
             sizes[0] = starts[-1]
         shape = shapes.get(name) or tuple(
-            sizes.get(axis, batch or DEFAULT_BATCH) if size is None else size
+            sizes.get(axis, batch or network.batch or DEFAULT_BATCH) if size is None else size
             for axis, size in enumerate(variable.shape or ())
         )
         if starts is not None:

@@ -8,6 +8,7 @@ from typing import Any
 
 import msgspec
 
+from ..kernels.attributes import Positive
 from ..kernels.errors import InputError, Problems, located, nearest, require, unknown
 from ..kernels.spec import Shape
 from ..kernels.variable import Variable
@@ -30,6 +31,7 @@ class Document(msgspec.Struct):
     name: str = ""
     loss: str | None = None
     no_grad: tuple[str, ...] = ()
+    batch: Positive | None = None
     schema: str = msgspec.field(name="$schema", default="")
 
 
@@ -81,7 +83,9 @@ def read_network(content: Any, source: str) -> Network:
         problems.raise_any()
 
         net = single_assignment(net, variables)
-        network = Network(source, variables, net, document.loss, document.no_grad, document.name)
+        network = Network(
+            source, variables, net, document.loss, document.no_grad, document.name, document.batch
+        )
         network.validate()
     return network
 
@@ -101,7 +105,12 @@ def save_network(network: Network, path: Path) -> list[Path]:
         for name, variable in network.variables.items()
     }
     variables = [f"{_line(name)}: {_line(_fields(v))}" for name, v in declared.items()]
-    optional = {"name": network.name, "loss": network.loss, "no_grad": network.no_grad}
+    optional = {
+        "name": network.name,
+        "loss": network.loss,
+        "no_grad": network.no_grad,
+        "batch": network.batch,
+    }
     members = [
         f'"format": {FORMAT}',
         *(f'"{key}": {_line(value)}' for key, value in optional.items() if value),

@@ -22,6 +22,8 @@ class Network:
     loss: str | None = None
     no_grad: tuple[str, ...] = ()
     name: str = ""
+    batch: int | None = None
+    """The size of a null dimension that nothing else settles."""
     imported: bool = False
     """It came from another format, with its parameters' values."""
 

@@ -1,6 +1,7 @@
 """What is known of a tensor before it has a value."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,6 +49,12 @@ class Spec:
         """`axis` counted from the front; it must exist."""
         require(-self.ndim <= axis < self.ndim, f"shape {self} has no axis {axis}")
         return axis % self.ndim
+
+    def axes(self, axes: Iterable[int]) -> tuple[int, ...]:
+        """`axes` counted from the front; they must exist, and differ."""
+        counted = tuple(map(self.axis, axes))
+        require(len(set(counted)) == len(counted), f"axes {list(counted)} name one axis twice")
+        return counted
 
     def __str__(self) -> str:
         return str(list(self.shape))

@@ -7,10 +7,14 @@ _OUT = [Slot("Out", grad_needs="value")]
 _SAMPLES = [Sample((3, 4)), Sample((1, 5)), Sample(tied((2, 3, 4))), Sample(uniform((4, 6), -9, 9))]
 
 
+def sigmoid_of(x: Array, xp: ArrayModule) -> Array:
+    return 1 / (1 + xp.exp(-x))
+
+
 @operator(_X, _OUT, samples=_SAMPLES)
 def sigmoid(x: Array, *, xp: ArrayModule) -> Array:
     """Out = 1 / (1 + exp(-X))."""
-    return 1 / (1 + xp.exp(-x))
+    return sigmoid_of(x, xp)
 
 
 @sigmoid.backward

@@ -1,26 +1,7 @@
-"""Sums, products and scaling."""
+"""Sums and scaling."""
 
-import numpy as np
-
-from .. import Array, ArrayModule, InputError, Sample, Slot, Spec, operator, require
-from ..spec import Shape, shared_offsets
-
-
-def broadcast_shape(*inputs: Spec) -> Spec:
-    """The shape rule of an elementwise operator that broadcasts as NumPy does."""
-    try:
-        shape = np.broadcast_shapes(*(spec.shape for spec in inputs))
-    except ValueError:
-        raise InputError(f"shapes {' and '.join(map(str, inputs))} do not broadcast") from None
-    same_rows = (s for s in inputs if s.ndim == len(shape) and s.shape[:1] == shape[:1])
-    return Spec(shape, inputs[0].dtype, shared_offsets(*same_rows))
-
-
-def unbroadcast(gradient: Array, shape: Shape) -> Array:
-    """Sum `gradient` over the axes along which a tensor of `shape` was repeated."""
-    aligned = (1,) * (gradient.ndim - len(shape)) + shape
-    axes = tuple(axis for axis, size in enumerate(aligned) if size != gradient.shape[axis])
-    return (gradient.sum(axes) if axes else gradient).reshape(shape)
+from .. import Array, ArrayModule, Sample, Slot, Spec, operator, require
+from .broadcasting import unbroadcast
 
 
 @operator(
@@ -76,33 +57,6 @@ def rowwise_add_shape(x: Spec, b: Spec) -> Spec:
 @rowwise_add.backward
 def rowwise_add_grad(b: Spec, dout: Array, *, wanted: tuple[bool, bool]) -> tuple[Array, Array]:
     return dout, unbroadcast(dout, b.shape) if wanted[1] else None
-
-
-@operator(
-    ["X", "Y"],
-    samples=[
-        Sample((3, 4), (3, 4)),
-        Sample((3, 4), (4,)),
-        Sample((2, 1, 4), (3, 1)),
-        Sample((1,), (2, 3)),
-    ],
-)
-def elementwise_mul(x: Array, y: Array, *, xp: ArrayModule, out: Array) -> None:
-    """Out = X · Y, element by element, broadcasting as NumPy does."""
-    xp.multiply(x, y, out=out)
-
-
-elementwise_mul.shape(broadcast_shape)
-
-
-@elementwise_mul.backward
-def elementwise_mul_grad(
-    x: Array, y: Array, dout: Array, *, wanted: tuple[bool, bool]
-) -> tuple[Array, Array]:
-    return (
-        unbroadcast(dout * y, x.shape) if wanted[0] else None,
-        unbroadcast(dout * x, y.shape) if wanted[1] else None,
-    )
 
 
 @operator(

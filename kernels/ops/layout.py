@@ -112,3 +112,25 @@ def reshape_shape(x: Spec, *, shape: list[int]) -> Spec:
 @reshape.backward
 def reshape_grad(x: Spec, dy: Array) -> Array:
     return dy.reshape(x.shape)
+
+
+@operator(
+    [Slot("X", dtype="any", grad_needs="shape")],
+    samples=[Sample((3, 4)), Sample((2, 3, 4), axes=[1, 2, 0]), Sample((2, 3, 4), axes=[0, -1, 1])],
+)
+def transpose(x: Array, *, axes: list[Integer] | None = None) -> Array:
+    """Axis k of Out is axis `axes[k]` of X. By default the axes are reversed."""
+    return x.T if axes is None else x.transpose(axes)
+
+
+@transpose.shape
+def transpose_shape(x: Spec, *, axes: list[int] | None) -> Spec:
+    order = tuple(reversed(range(x.ndim))) if axes is None else x.axes(axes)
+    require(len(order) == x.ndim, f"axes {axes} must name every axis of X {x}")
+    shape = tuple(x.shape[axis] for axis in order)
+    return Spec(shape, x.dtype, x.offsets if order[:1] == (0,) else None)
+
+
+@transpose.backward
+def transpose_grad(x: Spec, dy: Array, *, axes: list[int] | None) -> Array:
+    return dy.T if axes is None else dy.transpose([x.axes(axes).index(k) for k in range(x.ndim)])

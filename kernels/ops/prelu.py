@@ -4,7 +4,7 @@ from typing import Literal
 
 from .. import Array, ArrayModule, Sample, Spec, operator, require, tied
 from ..spec import Shape
-from .arithmetic import unbroadcast
+from .broadcasting import unbroadcast
 
 
 def _aligned(alpha: Array, x: Array, mode: str) -> Shape:

@@ -2,7 +2,10 @@
 
 import math
 
+import numpy as np
+
 from .. import Array, ArrayModule, Sample, Spec, operator, require
+from .broadcasting import broadcast_shape, unbroadcast
 
 
 @operator(
@@ -32,3 +35,53 @@ def mul_grad(x: Array, y: Array, dout: Array, *, xp: ArrayModule, out: tuple[Arr
         xp.matmul(dout, y.T, out=dx.reshape(flat))
     if dy is not None:
         xp.matmul(x.reshape(flat).T, dout, out=dy)
+
+
+def _as_matrices(x: Array, y: Array) -> tuple[Array, Array]:
+    return x[None] if x.ndim == 1 else x, y[:, None] if y.ndim == 1 else y
+
+
+@operator(
+    ["X", "Y"],
+    samples=[
+        Sample((2, 3, 4), (2, 4, 5)),
+        Sample((2, 3, 4), (4, 5)),
+        Sample((2, 1, 3, 4), (6, 4, 5)),
+        Sample((4,), (2, 4, 5)),
+        Sample((3, 4), (4,)),
+        Sample((4,), (4,)),
+    ],
+)
+def matmul(x: Array, y: Array, *, xp: ArrayModule) -> Array:
+    """Out = X @ Y over the last two axes, broadcasting the others, as NumPy does."""
+    if y.ndim == 2:  # one large product beats many small ones
+        rows = x.reshape(math.prod(x.shape[:-1]), len(y))
+        return xp.matmul(rows, y).reshape(*x.shape[:-1], y.shape[1])
+    return xp.matmul(x, y)
+
+
+@matmul.shape
+def matmul_shape(x: Spec, y: Spec) -> Spec:
+    require(x.ndim and y.ndim, f"X and Y need an axis each, not {x} and {y}")
+    inner = y.shape[max(0, y.ndim - 2)]
+    require(x.shape[-1] == inner, f"X {x} has {x.shape[-1]} columns, but Y {y} has {inner} rows")
+    batch = broadcast_shape(x.with_shape(*x.shape[:-2]), y.with_shape(*y.shape[:-2])).shape
+    shape = (*batch, *x.shape[-2:-1], *y.shape[1:][-1:])
+    return Spec(shape, x.dtype, x.offsets if y.ndim <= 2 <= x.ndim else None)
+
+
+@matmul.backward
+def matmul_grad(
+    x: Array, y: Array, dout: Array, *, wanted: tuple[bool, bool], xp: ArrayModule
+) -> tuple[Array, Array]:
+    left, right = _as_matrices(x, y)
+    if right.ndim == 2:
+        left = left.reshape(math.prod(left.shape[:-1]), len(right))
+    batch = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
+    dout = dout.reshape(*batch, left.shape[-2], right.shape[-1])
+    dx = dy = None
+    if wanted[0]:
+        dx = unbroadcast(xp.matmul(dout, right.swapaxes(-1, -2)), left.shape).reshape(x.shape)
+    if wanted[1]:
+        dy = unbroadcast(xp.matmul(left.swapaxes(-1, -2), dout), right.shape).reshape(y.shape)
+    return dx, dy
