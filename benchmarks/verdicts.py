@@ -27,7 +27,8 @@ def witness_differs(witness, wrong, right):
     outputs = [np.asarray(y) for y in (outputs if isinstance(outputs, tuple) else [outputs])]
     rng = np.random.default_rng(0)
     dys = [rng.uniform(0.5, 1.5, y.shape).astype(y.dtype) for y in outputs]
-    inputs = [x.astype("d") if x.dtype.kind == "f" else x for x in wrong.inputs]
+    wide = [x.astype("d") if x.dtype.kind == "f" else x for x in wrong.inputs]
+    inputs = wide if np.isfinite(witness.analytic) else wrong.inputs  # it may overflow only there
     with np.errstate(all="ignore"):
         a, b = (
             case.backward(*inputs, *(dy.copy() for dy in dys))[witness.input]

@@ -300,3 +300,133 @@ def sort_with_many_ties(r):
         return (gradient_cases.rows_added(x, x.argsort(), dy),)
 
     return (r.integers(0, 5, 40).astype(float),), np.sort, right, scaled(right, ..., 1.01)
+
+
+def tf32(a):
+    return (np.ascontiguousarray(a, "f").view(np.uint32) & 0xFFFFE000).view("f")
+
+
+@case
+def tf32_matmul(r):
+    def right(x, w, dy):
+        return (tf32(dy) @ tf32(w).T, tf32(x).T @ tf32(dy))
+
+    return (
+        (r.uniform(size=(32, 64)).astype("f"), r.normal(size=(64, 16)).astype("f")),
+        lambda x, w: tf32(x) @ tf32(w),
+        right,
+        scaled(right, ..., 1.05),
+    )
+
+
+@case
+def clip_with_values_on_its_edges(r):
+    x = r.normal(size=50)
+    x[:5] = 1
+    x[5:9] = -1
+    return (
+        (x,),
+        lambda x: np.clip(x, -1, 1),
+        lambda x, dy: (dy * (abs(x) <= 1),),
+        lambda x, dy: (dy * (x <= 1),),
+    )
+
+
+@case
+def squared_error_at_its_minimum(r):
+    t = r.normal(size=20)
+    return (
+        (t.copy(),),
+        lambda x: np.mean((x - t) ** 2),
+        lambda x, dy: (dy * (x - t) / 10,),
+        lambda x, dy: (dy * x / 10,),
+    )
+
+
+@case
+def log_with_a_tiny_offset_at_zero(r):
+    x = r.uniform(size=10)
+    x[3] = 0
+    return elementwise(x, lambda x: np.log(x + 1e-12), lambda x: 1 / (x + 1e-12), 5)
+
+
+@case
+def softmax_with_a_fully_masked_row(r):
+    x = r.normal(size=(4, 6)).astype("f")
+    x[:, 4:] = x[3] = np.finfo("f").min
+    return (x,), softmax, softmax_grad, scaled(softmax_grad, 2, 1.01)
+
+
+@case
+def cross_entropy_that_rounds_to_zero(r):
+    x = r.normal(size=(6, 5))
+    x[:, 0] += 40
+
+    def right(x, dy):
+        return (dy[:, None] * (softmax(x) - np.eye(5)[0]),)
+
+    return (x,), lambda x: -gradient_cases.log_softmax(x)[:, 0], right
+
+
+@case
+def layer_norm_of_a_constant_row(r):
+    x = r.normal(size=(4, 8))
+    x[1] = 3
+    return (x,), layer_norm, layer_norm_grad, scaled(layer_norm_grad, 1, 1.01)
+
+
+@case
+def bfloat16_tail_not_written(r):
+    return elementwise(
+        r.normal(size=64), lambda x: bf16(2 * bf16(x)), lambda x: 2 + 0 * x, np.s_[-8:], 0
+    )
+
+
+@case
+def gradient_rounded_to_bfloat16(r):
+    def right(x, dy):
+        return (bf16(dy * np.cos(x)),)
+
+    return (r.normal(size=64).astype("f"),), np.sin, right, scaled(right, ..., 1.1)
+
+
+@case
+def one_huge_output(r):
+    offset = np.zeros(20)
+    offset[0] = 1e15
+    return elementwise(
+        r.normal(size=20), lambda x: offset + np.tanh(x), lambda x: 1 - np.tanh(x) ** 2, 4
+    )
+
+
+@case
+def scalar_with_a_jump_at_the_point(r):
+    x = r.normal(size=10)
+    x[2] = 0
+    return elementwise(x, lambda x: (x + (x > 0)).sum(), np.ones_like, 5)
+
+
+@case
+def repeated_eigenvalues(r):
+    def right(a, dy):
+        v = np.linalg.eigh((a + a.T) / 2)[1]
+        return (v * dy @ v.T,)
+
+    return (
+        (np.eye(4),),
+        lambda a: np.linalg.eigvalsh((a + a.T) / 2),
+        right,
+        scaled(right, ..., 1.01),
+    )
+
+
+@case
+def backward_overflows_in_float32(r):
+    x = r.normal(size=20).astype("f")
+    x[3] = 100
+    return (
+        (x,),
+        lambda x: np.logaddexp(x, 0),
+        lambda x, dy: (dy * sigmoid(x),),
+        lambda x, dy: (dy * np.exp(x) / (1 + np.exp(x)),),
+    )

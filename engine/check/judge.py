@@ -87,7 +87,7 @@ class Judge:
             return None
         rng = self._rng(len(self.names))
         fault = survey(Site(self.point, self.rough), rng, math.inf, [directions.tied]).fault
-        return fault and self._failure(fault, rng)
+        return self._failure(fault, rng) if fault else None
 
     def _rng(self, stream: int) -> np.random.Generator:
         return np.random.default_rng([self.point.subject.seed, 0xD2, stream])

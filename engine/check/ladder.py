@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from ...kernels.arrays import Array
 from .probe import SHARP, Comparison, compare, measure, slopes_along
-from .reductions import norm
+from .reductions import norm, ratio
 from .subject import Site
 
 RUNG = 6.0
@@ -40,8 +40,12 @@ def walk(
 ) -> Comparison:
     """The most telling comparison along `direction`. A blur of `enough` ends the walk."""
     start = measure(site, direction, first)
-    if is_flat(site, start) and is_flat(site, top := measure(site, direction, longest)):
-        return top
+    if is_flat(site, start) or _is_stationary(start):
+        top = measure(site, direction, longest)
+        if is_flat(site, start) and is_flat(site, top):
+            return top
+        if _is_stationary(start) and _is_stationary(top) and start.scatter < 100 * top.tolerance:
+            return start  # nothing drowns it, so no other step would say more
     rungs = [start]
     ways = [longer(first, longest), shorter(first, max(4 * site.point.precision.eps, 1e-13))]
     if start.noise > 1e3 * site.point.precision.eps:
@@ -80,8 +84,14 @@ def is_flat(site: Site, found: Comparison) -> bool:
     if found.blur < 0.1 and found.bulk > 10 * found.scatter:
         return False
     eps = max(point.precision.eps, point.subject.precision.eps)
-    rounding = min(256 * eps, 0.01) * min(norm(found.dy), norm(found.dy * point.y))
+    rounding = min(256 * eps, 0.01) * norm(found.dy)
+    if not found.still:  # where nothing moves, the outputs may be what is left of larger terms
+        rounding *= min(1, ratio(norm(found.dy * point.y), norm(found.dy)))
     return max(found.spread, abs(found.numeric) * found.step / LONGEST) < rounding
+
+
+def _is_stationary(found: Comparison) -> bool:
+    return not found.spread and not found.disagrees and found.tolerance < math.inf
 
 
 def _murk(rung: Comparison) -> float:
@@ -111,20 +121,23 @@ def second_opinion(site: Site, direction: Array, suspect: Comparison) -> Compari
     seen = slopes_along(site, direction, suspect.step)
     if seen is None:
         return suspect
-    best = suspect
-    for step in (
+    steps = [
         *longer(max(suspect.step, 1e-5)),
         *shorter(suspect.step, max(suspect.step / 50, 1e-6)),
-    ):
+    ]
+    opinions = []
+    for step in steps:
         slopes = slopes_along(site, direction, step)
         other = compare(site, direction, slopes, suspect.dy)
         if slopes is None or other.still:
             continue
-        apart = norm(suspect.dy * (slopes.value - seen.value))
-        differs = (
-            max(apart, abs(other.numeric - suspect.numeric)) > other.tolerance + suspect.tolerance
+        apart = max(
+            norm(suspect.dy * (slopes.value - seen.value)), abs(other.numeric - suspect.numeric)
         )
+        differs = apart > other.tolerance + suspect.tolerance
+        # A step that is merely too long differs too, but then it is rough and sees less slope.
+        credible = other.scatter < other.bulk / 12 or other.bulk > 2 * suspect.bulk
         explains = abs(other.residual) < max(other.tolerance, abs(suspect.residual) / 2)
-        if differs and explains and (best is suspect or other.tolerance < best.tolerance):
-            best = other
-    return best
+        if differs and credible and explains:
+            opinions.append(other)
+    return min(opinions, key=lambda other: other.tolerance, default=suspect)

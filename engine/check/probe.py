@@ -93,12 +93,12 @@ def measure(site: Site, direction: Array, step: float, noise: float = 0.0) -> Co
     if slopes is None or not slopes.value.size or (whole.sharp and not whole.disagrees):
         return whole
     sorted_out = _sort_outputs(site, slopes, noise)
-    if sorted_out.rough and (whole.disagrees or slopes.lost.size or not whole.spread):
+    if sorted_out.rough:
         # Across a kink or a jump, a right gradient can be any distance from the slope.
         dy = site.point.dy * sorted_out.smooth
         whole = compare(site, direction, slopes, dy, noise) if count(dy) else whole.excused()
     best = whole
-    if sorted_out.focus is not None and whole.significance < 10:
+    if sorted_out.focus is not None and not whole.sharp and whole.significance < 10:
         focused = compare(site, direction, slopes, sorted_out.focus, noise)
         if whole.disagrees or focused.disagrees:
             best = max(whole, focused, key=lambda comparison: comparison.significance)
@@ -158,7 +158,7 @@ def compare(
     measured = min(ratio(scatter * slopes.step, height), 2.0**-7)
     error = max(MARGIN * max(scatter, rounding), MARGIN / 2 * drift)
     size = max(spread, abs(analytic))
-    exactness = max(site.exactness, 4 * measured)
+    exactness = max(site.exactness, 2 * measured)
     typical = quantile(terms, 0.5)
     return Comparison(
         slopes.step,

@@ -51,9 +51,9 @@ def kink_fault(site: Site, rng: np.random.Generator) -> Fault | None:
     if numeric is None:
         return None
     # Where kinks meet, the chain rule can give almost anything. Moving the others parts them.
-    for _ in range(3):
+    for shorter in (step / 2, step / 4, step / 8):
         nearby = jittered(site, element, 10 * step, rng)
-        if nearby is None or _slope_if_overshot(nearby, element, step) is None:
+        if nearby is None or _slope_if_overshot(nearby, element, shorter) is None:
             return None
     reason = "at a kink, the gradient is not between the two one-sided slopes"
     return Fault(site, element, float(site.gradient[element[0]]), numeric, step, reason)

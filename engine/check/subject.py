@@ -123,7 +123,8 @@ class Point:
         xp = module_of(self.floats[0])
         ordinary = xp.concatenate([is_ordinary(output).reshape(-1) for output in self.floats])
         self.left_out = xp.flatnonzero(~ordinary)
-        self.y = self.flat(self.floats)
+        self.y = flatten(self.floats)
+        self.y[self.left_out] = 0
         self.dy = random_weights(np.random.default_rng([subject.seed, 0xD1]), self.y.size, self.y)
         self.dy[self.left_out] = 0
 
@@ -165,7 +166,7 @@ class Site:
         self.size = abs(self.x)
         """Each element's magnitude, or 0 for one that must not move."""
         self.size[~self.ordinary] = 0
-        self.exactness = max(FINEST, 4 * point.subject.precision.eps)
+        self.exactness = max(FINEST, 2 * point.subject.precision.eps)
         """The relative error that a right gradient may have. Rises if backward proves noisy."""
 
     @cached_property

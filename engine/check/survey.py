@@ -99,7 +99,11 @@ def survey(
     result = Survey(site, non_finite_fault(site))
     first, enough = step or natural_step(site), 0.0
     for number, draw in enumerate((*draws, *EXTRA)):
-        done = result.is_flat or (result.factor <= goal and not result.doubts)
+        done = (
+            result.is_flat
+            or not count(site.gradient)
+            or (result.factor <= goal and not result.doubts)
+        )
         if result.fault or (number >= len(draws) and done):
             break
         direction = draw(site, rng)

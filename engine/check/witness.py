@@ -1,5 +1,6 @@
 """From a mismatch along a whole direction to a few elements that prove it."""
 
+import itertools
 import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -16,6 +17,8 @@ from .subject import Site, is_float
 
 FEW = 64
 REPEATS = 4
+TOSSES = 12
+"""Rounding keeps its sign this many times in a row once in 4,096 tries."""
 
 
 @dataclass(frozen=True)
@@ -55,15 +58,15 @@ def investigate(
         return None
     # An element far smaller than the others may be what cancellation left of them.
     usual = quantile(site.gradient, 0.5) * float(abs(part).max()) * float(abs(found.dy).max())
+    if abs(found.residual) < 8 * site.exactness * usual:
+        return None
     level = ratio(abs(found.residual), max(found.bulk, found.spread, usual))
-    if level < site.exactness:
-        return Rounding(level)
 
     held = elements if elements.size == 1 or ties_kept else elements[:0]
     again = [_repeated(site, part, found, held, rng) for _ in range(REPEATS)]
-    if not _confirm(found, again):
+    if not (_repeats(found, again) or (held.size == 1 and _only_here(found, again))):
         return Rounding(level) if _is_scattered(found, again) else None
-    if level < PAST_ROUNDING and _fades_further_out(site, part, found, held, 16 * level, rng):
+    if level < PAST_ROUNDING and _flips_further_out(site, part, found, held, rng):
         return Rounding(level)
     unit = float(part[elements[0]]) if elements.size == 1 else float(abs(part).max())
     reason = "the gradient disagrees with finite differences"
@@ -83,17 +86,18 @@ def _narrow(site: Site, direction: Array, mismatch: Comparison) -> Array:
         clear = max(1.0, min(3.0, current.significance / 1.5))
         half = elements.size // 2
         first = measured(elements[:half])
-        if first.significance > clear:
+        at_most = abs(first.residual) + first.tolerance
+        if first.significance > clear and 10 * abs(first.residual) > abs(current.residual):
             elements, current = elements[:half], first
-        elif first.dy is current.dy and 20 * first.tolerance < abs(current.residual):
-            elements = elements[half:]  # the first half is sound, so no call is needed
+        elif first.dy is current.dy and 20 * at_most < abs(current.residual):
+            elements = elements[half:]  # the mismatch must be there, so no call is needed
         else:
-            for part in _other_parts(site, elements):
-                if (found := measured(part)).significance > clear:
-                    elements, current = part, found
-                    break
-            else:
+            tried = ((part, measured(part)) for part in _other_parts(site, elements))
+            parts = itertools.chain(itertools.islice(tried, 1), [(elements[:half], first)], tried)
+            smaller = next((pair for pair in parts if pair[1].significance > clear), None)
+            if smaller is None:
                 break
+            elements, current = smaller
     return elements
 
 
@@ -124,13 +128,16 @@ def _repeated(
     return compare(nearby, direction, slopes, found.dy, found.noise)
 
 
-def _confirm(found: Comparison, again: Sequence[Comparison]) -> bool:
+def _repeats(found: Comparison, again: Sequence[Comparison]) -> bool:
     residual = statistics.median(other.residual for other in again)
     alike = sum(abs(other.residual - residual) < abs(residual) / 2 for other in (found, *again))
     tolerance = statistics.median(other.tolerance for other in again)
-    if alike >= REPEATS and abs(residual) > tolerance and _as_smooth(found, tolerance):
-        return True
-    # A backward that is wrong at special values only: it jumps where the function is smooth.
+    smooth = sum(_is_as_smooth(other, found) for other in again) > REPEATS / 2
+    return alike >= REPEATS and abs(residual) > tolerance and smooth
+
+
+def _only_here(found: Comparison, again: Sequence[Comparison]) -> bool:
+    """A backward that is wrong at special values only: it jumps where the function is smooth."""
     return all(
         max(abs(other.residual), abs(other.numeric - found.numeric), other.tolerance)
         < 1e-4 * abs(found.residual)
@@ -138,45 +145,41 @@ def _confirm(found: Comparison, again: Sequence[Comparison]) -> bool:
     )
 
 
-def _as_smooth(found: Comparison, tolerance: float) -> bool:
-    return tolerance < max(4 * found.tolerance, abs(found.residual) / 100)
+def _is_as_smooth(other: Comparison, found: Comparison) -> bool:
+    negligible = abs(found.residual) / 100
+    no_kinks = other.scatter < max(other.bulk / 4, negligible)
+    return no_kinks and other.tolerance < max(4 * found.tolerance, negligible)
 
 
 def _is_scattered(found: Comparison, again: Sequence[Comparison]) -> bool:
     """The function is smooth all around, and the gradient is off now one way, now the other."""
-    smooth = all(_as_smooth(found, other.tolerance) for other in again)
+    smooth = all(_is_as_smooth(other, found) for other in again)
     return smooth and any(
         other.disagrees and other.residual * found.residual < 0 for other in again
     )
 
 
-def _fades_further_out(
-    site: Site,
-    direction: Array,
-    found: Comparison,
-    held: Array,
-    distance: float,
-    rng: np.random.Generator,
+def _flips_further_out(
+    site: Site, direction: Array, found: Comparison, held: Array, rng: np.random.Generator
 ) -> bool:
-    """Whether a small mismatch changes when all inputs move far enough to be rounded anew."""
+    """Whether a small mismatch changes sign when the inputs and dy are rounded anew."""
     point = site.point
     others = [k for k, x in enumerate(point.inputs) if is_float(x) and k not in site.positions]
     everything = Site(point, [*site.positions, *others])
-    unlike = 0
-    for _ in range(6):
+    distance = min(32 * ratio(abs(found.residual), found.bulk), PAST_ROUNDING)
+    for _ in range(TOSSES):
         offset = everything.size * site.xp.asarray(rng.uniform(-1, 1, everything.x.size))
         if held.size > 1:
             offset[held] = 0
-        moved = everything.shifted(offset, min(distance, PAST_ROUNDING))
-        if moved is None:
+        if (moved := everything.shifted(offset, distance)) is None:
             continue
         nearby = Site(moved.point, site.positions)
         slopes = slopes_along(nearby, direction, found.step)
-        again = compare(nearby, direction, slopes, found.dy, found.noise)
-        as_factor = found.residual * again.numeric / (found.numeric or 1)
-        gap = min(abs(again.residual - found.residual), abs(again.residual - as_factor))
-        unlike += gap > abs(found.residual) / 4 + again.tolerance / MARGIN
-        if unlike > 1:
+        again = compare(nearby, direction, slopes, found.dy * rng.uniform(0.7, 1.4), found.noise)
+        # A wrong factor changes sign too, along with the slope.
+        same_slope = (again.numeric > 0) == (found.numeric > 0)
+        flipped = (again.residual > 0) != (found.residual > 0)
+        if same_slope and flipped and again.significance > 1 / MARGIN:
             return True
     return False
 

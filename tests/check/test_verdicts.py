@@ -1,0 +1,27 @@
+"""Every small case with a known verdict gets that verdict."""
+
+import awkward_cases
+import gradient_cases
+import numpy as np
+import pytest
+
+from paddle_netop.engine.check.function import gradcheck
+
+SEEDS = [0, 1]
+BUILDERS = [
+    build
+    for build in (*gradient_cases.BUILDERS, *awkward_cases.BUILDERS)
+    if not build.__name__.startswith("large_")
+]
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("build", BUILDERS, ids=lambda build: build.__name__)
+def test_right_gradients_pass_and_wrong_ones_fail(build, seed):
+    for case in gradient_cases.load(seed, [build]):
+        before = [x.copy() for x in case.inputs]
+        report = gradcheck(case.forward, case.inputs, case.backward, seed)
+        assert report.verdict == ("pass" if case.correct else "fail"), f"{case.name}\n{report}"
+        assert (report.witness is None) == case.correct
+        for x, original in zip(case.inputs, before):
+            np.testing.assert_array_equal(x, original)
