@@ -1,0 +1,245 @@
+"""paddle-gradcheck"""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import click
+from click.shell_completion import CompletionItem
+
+from ..engine.check.cases import check_case
+from ..engine.check.findings import Check
+from ..engine.check.fitting import requested_cases
+from ..engine.check.function import gradcheck
+from ..engine.check.network import NetCheck
+from ..engine.check.operator import Plan
+from ..engine.check.sweep import sweep as sweep_cases
+from ..engine.feedfile import read_feeds
+from ..engine.jsonfile import parse_json
+from ..engine.runner import Settings, load_for
+from ..kernels import registry
+from ..kernels.errors import InputError, located, require
+from . import options
+from .entry import Command, execute
+from .gradcheck_output import WORDS, Output, reporting
+from .terminal import Terminal
+
+_EXAMPLES = """\b
+Examples:
+  paddle-gradcheck op prelu
+  paddle-gradcheck net lenet --feed batch.npz
+  paddle-gradcheck fn my_function.py
+
+Exit status: 0 pass, 1 fail, 2 bad input or an exception, 3 inconclusive.
+"""
+_OP_EXAMPLES = """\b
+Examples:
+  paddle-gradcheck op prelu conv2d
+  paddle-gradcheck op prelu --shape X=64,128 --attr mode=channel
+  paddle-gradcheck op swish --plugin swish.py --sweep 100 --repro failures
+  paddle-gradcheck op --all --junit gradients.xml
+"""
+_NET_EXAMPLES = """\b
+Examples:
+  paddle-gradcheck net lenet --feed batch.npz
+  paddle-gradcheck net model.onnx --only 'layer_norm' --only 'encoder.3.*'
+  paddle-gradcheck net net.json --plugin ops.py --repro failures
+"""
+_FN_EXAMPLES = """\b
+Example, for a file that holds this:
+  import numpy as np
+  inputs = [np.linspace(-2, 2, 50)]
+  def forward(x): return np.sin(x)
+  def backward(x, dy): return dy * np.cos(x)
+
+  paddle-gradcheck fn sine.py
+"""
+
+
+class _Group(click.Group):
+    command_class = Command
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        ctx.meta[WORDS] = list(args)  # the report ends with the command that repeats it
+        return super().parse_args(ctx, args)
+
+
+@click.group("paddle-gradcheck", cls=_Group, epilog=_EXAMPLES)
+def command() -> None:
+    """Check gradients against finite differences. There is no step or tolerance to tune."""
+
+
+def _parse_attrs(
+    _context: click.Context, _param: click.Parameter, entries: Sequence[str]
+) -> dict[str, Any]:
+    attrs: dict[str, Any] = {}
+    for entry in entries:
+        name, equals, value = entry.partition("=")
+        if not name or not equals:
+            raise click.BadParameter(f"{entry!r} is not like mode=channel or strides=2,2")
+        attrs[name] = value
+        for spelling in (f"[{value}]" if "," in value else value, value):
+            with contextlib.suppress(InputError):
+                attrs[name] = parse_json(spelling)
+    return attrs
+
+
+def _complete_operator(
+    _context: click.Context, _param: click.Parameter, start: str
+) -> list[CompletionItem]:
+    return [CompletionItem(name) for name in registry.registered() if name.startswith(start)]
+
+
+_require_option = click.option(
+    "--require",
+    "resolution",
+    type=click.FloatRange(0, min_open=True),
+    metavar="1e-3",
+    help="A pass that could not have seen this relative error is inconclusive.",
+)
+_sweep_option = functools.partial(
+    click.option, "--sweep", type=click.IntRange(0), default=0, metavar="N"
+)
+_operator_options = options.stacked(
+    click.option(
+        "--variants",
+        is_flag=True,
+        help="Also check each fast kernel that applies, and compare it with the plain one.",
+    ),
+    _require_option,
+    click.option(
+        "--repro",
+        type=click.Path(file_okay=False, path_type=Path),
+        metavar="DIR",
+        help="Save each failure with its inputs, to be replayed on its own.",
+    ),
+    reporting,
+    options.computing,
+    options.common,
+)
+
+
+@command.command("op", epilog=_OP_EXAMPLES, short_help="Check registered operators.")
+@click.argument("names", nargs=-1, metavar="[NAME]...", shell_complete=_complete_operator)
+@click.option("--all", "everything", is_flag=True, help="Every operator, with --variants.")
+@click.option(
+    "--attr",
+    "attrs",
+    multiple=True,
+    callback=_parse_attrs,
+    metavar="NAME=VALUE",
+    help="An attribute, such as mode=channel or strides=2,2. Repeatable.",
+)
+@_sweep_option(help="Draw N more shapes, attributes and values, and shrink a failure.")
+@_operator_options
+def op_command(
+    terminal: Terminal,
+    names: Sequence[str],
+    everything: bool,
+    attrs: Mapping[str, Any],
+    sweep: int,
+    variants: bool,
+    resolution: float | None,
+    repro: Path | None,
+    output: Output,
+    settings: Settings,
+) -> int:
+    """Check each operator on its samples, in float64 unless --dtype says otherwise.
+
+    --shape takes a slot's name, such as X. The other inputs are sized to suit it.
+    """
+    if bool(names) == everything:
+        raise click.UsageError("give the names of operators, or --all")
+    if everything and (attrs or settings.shapes):
+        raise click.UsageError("--shape and --attr need the name of an operator, not --all")
+    operators = dict.fromkeys(map(registry.find, names or registry.registered()))
+    samples = [requested_cases(declared, settings.shapes, attrs) for declared in operators]
+    plan = Plan(settings, resolution, variants or everything)
+
+    def steps() -> Iterator[list[Check]]:
+        for cases in samples:
+            yield from (check_case(case, plan) for case in cases)
+            yield from sweep_cases(cases, sweep, plan, attrs)
+
+    total = sum(len(cases) + sweep for cases in samples)
+    return output.conclude(_collect(terminal, steps(), total), plan, repro)
+
+
+@command.command("net", epilog=_NET_EXAMPLES, short_help="Check a network, operator by operator.")
+@options.net_argument()
+@options.feeding
+@click.option(
+    "--only",
+    multiple=True,
+    metavar="GLOB",
+    help="Check only ops with this type, name or output, or only end-to-end. Repeatable.",
+)
+@_operator_options
+def net_command(
+    terminal: Terminal,
+    net: str,
+    feeds: Sequence[str],
+    only: Sequence[str],
+    variants: bool,
+    resolution: float | None,
+    repro: Path | None,
+    output: Output,
+    settings: Settings,
+) -> int:
+    """Check each op of NET at the values that it meets, then the whole backward end to end.
+
+    NET is a network file, an ONNX model or the name of a bundled network. It is checked in
+    float64 unless --dtype says otherwise.
+    """
+    feed, plan = read_feeds(feeds), Plan(settings, resolution, variants)
+    steps = NetCheck(load_for(net, feed, settings), feed, plan, only)
+    for note in steps.notes:
+        terminal.note(note)
+    checks = _collect(terminal, iter(steps), len(steps))
+    return replace(output, of_net=True).conclude(checks, plan, repro)
+
+
+@command.command("fn", epilog=_FN_EXAMPLES, short_help="Check a Python function.")
+@click.argument("file", type=click.Path(path_type=Path, readable=False), metavar="FILE.py")
+@click.option("--seed", type=click.IntRange(0), default=0, metavar="N", help="Seed of the probes.")
+@_require_option
+@reporting
+@options.common
+def fn_command(
+    terminal: Terminal, file: Path, seed: int, resolution: float | None, output: Output
+) -> int:
+    """Check the function in FILE.py, which defines `forward` and `inputs`.
+
+    For NumPy or CuPy arrays it also defines `backward(*inputs, *dys)`, which returns one
+    gradient for each input.
+    """
+    with located(file):
+        defined: dict[str, Any] = registry.run_python_file(file)
+        for name in ("forward", "inputs"):
+            require(name in defined, f"does not define {name!r}")
+        with terminal.progress(f"checking {file}", None):
+            report = gradcheck(
+                defined["forward"],
+                defined["inputs"],
+                defined.get("backward"),
+                seed,
+                require=resolution,
+            )
+    check = Check("function", str(file), report)
+    return replace(output, verbose=True).conclude([check], Plan(Settings(seed=seed)))
+
+
+def _collect(terminal: Terminal, steps: Iterator[list[Check]], total: int) -> list[Check]:
+    checks: list[Check] = []
+    with terminal.progress("checking", total) as advance:
+        for step in steps:
+            checks += step
+            advance(f"checked {step[0].type}")
+    return checks
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    return execute(command, argv)

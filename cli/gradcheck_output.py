@@ -1,0 +1,106 @@
+"""Where a check's results go: the terminal or JSON, JUnit, saved failures and the exit status."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ..engine.check.findings import Check, verdict_on
+from ..engine.check.junit import save_junit
+from ..engine.check.operator import Plan
+from ..engine.check.report import Verdict
+from ..engine.check.repro import save_evidence
+from . import options
+from .entry import CHECK_FAILED, INCONCLUSIVE, SUCCESS
+from .gradcheck_view import show_checks, show_verdict
+from .terminal import Terminal, command_text
+
+WORDS = "paddle-gradcheck.words"
+"""The key in click's `meta` of the command line as it was typed."""
+_PROGRAM = "paddle-gradcheck"
+_STATUS = {Verdict.PASS: SUCCESS, Verdict.FAIL: CHECK_FAILED, Verdict.INCONCLUSIVE: INCONCLUSIVE}
+
+
+@dataclass(frozen=True)
+class Output:
+    terminal: Terminal
+    words: Sequence[str]
+    plugins: Sequence[Path]
+    junit: Path | None
+    verbose: bool
+    of_net: bool = False
+
+    def conclude(self, checks: Sequence[Check], plan: Plan, repro: Path | None = None) -> int:
+        """Report, save what was asked for, and give the exit status."""
+        verdict, command = verdict_on(checks), command_text([_PROGRAM, *self.words])
+        replays = self._save_failures(checks, plan, repro) if repro else {}
+        if self.junit:
+            save_junit(self.junit, command, checks)
+        if self.terminal.wants_json:
+            entries = [_entry(check, replays.get(k)) for k, check in enumerate(checks)]
+            settings = {"seed": plan.settings.seed, "device": str(plan.settings.device)}
+            self.terminal.json(
+                {"verdict": verdict, "command": command, **settings, "checks": entries}
+            )
+        else:
+            show_checks(self.terminal, checks, replays, of_net=self.of_net, verbose=self.verbose)
+            show_verdict(self.terminal, verdict, checks, next(iter(replays.values()), command))
+        return _STATUS[verdict]
+
+    def _save_failures(self, checks: Sequence[Check], plan: Plan, folder: Path) -> dict[int, str]:
+        """The command that replays each, by its position among the checks."""
+        replays = {}
+        for position, check in enumerate(checks):
+            if check.evidence:
+                label = f"{position + 1} {check.type} {check.name}"
+                # A path that starts with a dash would read as an option.
+                place = folder.absolute() if str(folder).startswith("-") else folder
+                network, feed = save_evidence(check.evidence, place, label)
+                words = ["net", network, "--feed", feed, *self._flags(check, plan)]
+                replays[position] = command_text([_PROGRAM, *words])
+        return replays
+
+    def _flags(self, check: Check, plan: Plan) -> list[object]:
+        settings = plan.settings
+        chosen = {
+            "--seed": settings.seed,
+            "--dtype": settings.dtype,
+            "--device": settings.device.kind != "cpu" and settings.device,
+            "--kernels": "fast" if check.fast else settings.kernels == "plain" and "plain",
+        }
+        pairs = [*(("--plugin", path) for path in self.plugins), *chosen.items()]
+        flags = [word for flag, value in pairs if value for word in (flag, value)]
+        return [*flags, "--variants"] if plan.variants and check.fast else flags
+
+
+def reporting(callback: options.Callback) -> options.Callback:
+    """Adds the flags that say where results go, and passes them as `output`."""
+
+    @options.output_option("--junit", help="Write a JUnit report too.")
+    @click.option("-v", "--verbose", is_flag=True, help="Show every row and every note.")
+    @functools.wraps(callback)
+    def with_output(*args: Any, junit: Path | None, verbose: bool, **arguments: Any) -> Any:
+        context = click.get_current_context()
+        output = Output(context.obj, context.meta[WORDS], context.params["plugins"], junit, verbose)
+        return callback(*args, output=output, **arguments)
+
+    return with_output
+
+
+def _entry(check: Check, replay: str | None) -> dict[str, Any]:
+    inputs = check.report.inputs if check.report is not None else ()
+    return {
+        "type": check.type,
+        "name": check.name,
+        "place": check.place,
+        "verdict": check.verdict,
+        "attrs": dict(check.attrs),
+        "kernel": "fast" if check.fast else "plain",
+        "inputs": [{**asdict(row), "variable": check.variables.get(row.name)} for row in inputs],
+        "contracts": [asdict(contract) for contract in check.contracts],
+        "notes": check.notes,
+        "replay": replay,
+    }

@@ -1,0 +1,210 @@
+"""A check's report. A short one shows every row; a long one, the failures and a summary."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+
+from rich.console import Group, RenderableType
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from ..engine.check.findings import SKIPPED, Check
+from ..engine.check.report import ErrorMap, InputReport, Resolution, Verdict
+from .terminal import Terminal, shape_text, table, text
+
+_MAX_LISTED = 24
+_MAX_EXPLAINED = 5
+_STYLES: dict[str, str] = {
+    Verdict.PASS: "green",
+    Verdict.FAIL: "bold red",
+    Verdict.INCONCLUSIVE: "yellow",
+    SKIPPED: "dim",
+}
+_FIGURES = {"abs error": 11, "rel error": 11, "resolution": 13, "verdict": 12}
+"""The columns after the input and its shape, and their widths."""
+_LEGEND = "resolution: the smallest error that would show, in all / in one element"
+
+
+def show_checks(
+    terminal: Terminal,
+    checks: Sequence[Check],
+    replays: Mapping[int, str],
+    *,
+    of_net: bool,
+    verbose: bool,
+) -> None:
+    listed = verbose or len(checks) <= _MAX_LISTED
+    if listed:
+        terminal.show(Group(*_rows(checks, terminal.out.width, of_net, verbose)))
+        terminal.line("")
+
+    troubled = [k for k, check in enumerate(checks) if check.verdict not in (Verdict.PASS, SKIPPED)]
+    troubled.sort(key=lambda k: not checks[k].failed)
+    explained = troubled if verbose else troubled[:_MAX_EXPLAINED]
+    for position in explained:
+        terminal.show(Group(*_explanation(checks[position], of_net)))
+        if position in replays:
+            terminal.line(f"  replay: {replays[position]}")
+        terminal.line("")
+    if rest := troubled[len(explained) :]:
+        for position in () if listed else rest[:_MAX_LISTED]:
+            terminal.show(_verdict(checks[position].verdict) + " " + _title(checks[position]))
+        terminal.show(text(f"--verbose explains the other {len(rest)} too", "dim"))
+        terminal.line("")
+
+    if not listed:
+        terminal.show(_summary(checks))
+        terminal.line("")
+    if any(row.resolution for check in checks for row in _inputs(check)):
+        terminal.show(text(_LEGEND, "dim"))
+    if held := dict.fromkeys(c.name for check in checks for c in check.contracts):
+        broken = {contract.name for check in checks for contract in check.broken}
+        kept = ", ".join(name for name in held if name not in broken)
+        terminal.show(text(f"contracts kept: {kept or 'none'}", "dim"))
+
+
+def show_verdict(
+    terminal: Terminal, verdict: Verdict, checks: Sequence[Check], command: str
+) -> None:
+    counts = Counter(check.verdict for check in checks)
+    total = len(checks) - counts[SKIPPED]
+    share = total if verdict == Verdict.PASS else f"{counts[verdict]} of {total}"
+    tally = f"{share} check{'s' * (total != 1)}" if total else "no gradient to check"
+    line = text(verdict.upper(), f"bold {_STYLES[verdict]}") + text(f" ({tally}): {command}")
+    terminal.out.print(line, soft_wrap=True)
+
+
+def _inputs(check: Check) -> Sequence[InputReport]:
+    return () if check.report is None else check.report.inputs
+
+
+def _verdict(verdict: str) -> Text:
+    return text(verdict.upper() if verdict == Verdict.FAIL else verdict, _STYLES[verdict])
+
+
+def _title(check: Check) -> Text:
+    attrs = (f"{name}={_attribute(value)}" for name, value in check.attrs.items())
+    details = " ".join([*attrs, *(["(fast kernel)"] if check.fast else [])])
+    title = Text(" ").join([text(check.type, "bold cyan"), text(check.name), text(details, "dim")])
+    title.rstrip()
+    return title
+
+
+def _attribute(value: object) -> str:
+    spelt = (
+        value if isinstance(value, str) else json.dumps(value, separators=(",", ":"), default=str)
+    )
+    return spelt if len(spelt) <= 30 else f"{spelt[:29]}…"
+
+
+def _resolution(resolution: Resolution | None) -> str:
+    return f"{resolution.factor:.0e}/{resolution.element:.0e}" if resolution else "-"
+
+
+def _rows(
+    checks: Sequence[Check], width: int, of_net: bool, verbose: bool
+) -> Iterator[RenderableType]:
+    """Titles span the columns, so each check is a grid of its own, all of the same widths."""
+
+    def name(check: Check, row: InputReport) -> Text:
+        return text(check.variables.get(row.name, row.name) if of_net else row.name)
+
+    rows = [(check, row) for check in checks for row in _inputs(check)]
+    shapes = 2 + max([5, *(len(shape_text(row.shape)) for _, row in rows)])
+    longest = 4 + max([5, *(name(check, row).cell_len for check, row in rows)])
+    names = max(12, min(longest, width - shapes - sum(_FIGURES.values())))
+
+    def line(first: Text, *cells: RenderableType, style: str = "") -> Table:
+        grid = Table.grid()
+        for size in (names, shapes, *_FIGURES.values()):
+            grid.add_column(width=size, overflow="fold")
+        grid.add_row(Padding(first, (0, 2)), *cells, style=style)
+        return grid
+
+    if rows:
+        yield line(text("input"), "shape", *_FIGURES, style="bold")
+    for check in checks:
+        yield _title(check)
+        for row in _inputs(check):
+            measured = row.witness or row.resolution or row.verdict == Verdict.PASS
+            errors = (
+                f"{e:.1e}" if measured else "-" for e in (row.max_abs_error, row.max_rel_error)
+            )
+            figures = *errors, _resolution(row.resolution), _verdict(row.verdict)
+            yield line(name(check, row), shape_text(row.shape), *figures)
+            yield from (_indented(text(note, "dim"), 4) for note in row.notes if verbose)
+        for contract in check.broken:
+            yield _indented(text(f"contract {contract.name!r}: ") + _verdict(Verdict.FAIL))
+        yield from (_indented(text(note, "dim")) for note in check.notes)
+
+
+def _explanation(check: Check, of_net: bool) -> Iterator[RenderableType]:
+    place = text(f" at {check.place}" if check.place else "", "dim")
+    yield _verdict(check.verdict) + " " + _title(check) + place
+    if check.report is not None and not check.report.inputs:
+        yield _indented(text(check.report.reason))
+    for row in _inputs(check):
+        if row.verdict == Verdict.PASS:
+            continue
+        variable = check.variables.get(row.name, row.name) if of_net else row.name
+        name = row.name if variable == row.name else f"{row.name} = {variable}"
+        yield _indented(text(name, "bold") + text(f" ({shape_text(row.shape)}): {row.reason}"))
+        facts = [
+            *([row.witness] if row.witness else []),
+            *(row.diagnosis.lines() if row.diagnosis else []),
+        ]
+        yield from (_indented(text(fact), 4) for fact in facts)
+        yield from (_indented(text(note, "dim"), 4) for note in row.notes)
+        if row.diagnosis and row.diagnosis.error_map:
+            yield _indented(_error_map(row.diagnosis.error_map), 4)
+    for contract in check.broken:
+        yield _indented(text(contract.name, "bold") + text(f": {contract.problem}"))
+    yield from (_indented(text(note, "dim")) for note in check.notes)
+
+
+def _error_map(errors: ErrorMap) -> Table:
+    """Each row starts with the first row of the tensor that it covers."""
+
+    def cell(error: float | None) -> Text:
+        if not error:
+            return text("? " if error is None else "· ", "dim")
+        return text("█ " if error > 0.3 else "▒ ", "red")
+
+    legend = ["█ wrong", "▒ slightly wrong", "· right", "? not measured"]
+    drawn = [Text().join(map(cell, row)) for row in errors.cells]
+    shown = [entry for entry in legend if any(entry[0] in row.plain for row in drawn)]
+    grid = Table.grid(padding=(0, 1))
+    grid.add_column(justify="right", style="dim")
+    grid.add_column()
+    for first, row in zip(errors.row_edges, drawn):
+        grid.add_row(f"row {first}", row)
+    grid.add_row("", text(f"{errors.column_edges[-1]} columns; {', '.join(shown)}", "dim"))
+    return grid
+
+
+def _summary(checks: Sequence[Check]) -> Table:
+    """For each type of operator: the largest error and the coarsest resolution of its checks."""
+    by_type: dict[str, list[Check]] = {}
+    for check in checks:
+        by_type.setdefault(check.type, []).append(check)
+    grid = table(["operator"], ["checks", "rel error", "resolution"])
+    grid.add_column("verdict")
+    for kind, group in by_type.items():
+        rows = [row for check in group for row in _inputs(check)]
+        seen = [row.resolution for row in rows if row.resolution]
+        coarsest = seen and Resolution(max(r.factor for r in seen), max(r.element for r in seen))
+        counts = Counter(check.verdict for check in group)
+        if bad := [v for v in (Verdict.FAIL, Verdict.INCONCLUSIVE) if counts[v]]:
+            verdict = Text(", ").join(text(f"{counts[v]} ") + _verdict(v) for v in bad)
+        elif counts[Verdict.PASS]:
+            verdict = _verdict(Verdict.PASS)
+        else:
+            verdict = text(group[0].notes[0], "dim")
+        error = f"{max(row.max_rel_error for row in rows):.1e}" if rows else "-"
+        grid.add_row(text(kind), str(len(group)), error, _resolution(coarsest or None), verdict)
+    return grid
+
+
+def _indented(content: RenderableType, spaces: int = 2) -> Padding:
+    return Padding(content, (0, 0, 0, spaces), expand=False)

@@ -1,0 +1,41 @@
+"""Checks as a JUnit report, for CI."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from xml.etree import ElementTree
+
+from ...kernels.errors import printable
+from ..files import replacing
+from .findings import SKIPPED, Check
+from .report import Verdict
+
+_TAGS = {Verdict.FAIL: "failure", Verdict.INCONCLUSIVE: "error", SKIPPED: "skipped"}
+"""An inconclusive check is an error, and not skipped, so that CI does not take it for a pass."""
+
+
+def save_junit(path: Path, title: str, checks: Sequence[Check]) -> None:
+    root = ElementTree.Element("testsuites")
+    suite = ElementTree.SubElement(root, "testsuite", name=printable(title), tests=str(len(checks)))
+    for check in checks:
+        name = f"{check.name} (fast)" if check.fast else check.name
+        case = ElementTree.SubElement(
+            suite, "testcase", classname=printable(check.type), name=printable(name)
+        )
+        if tag := _TAGS.get(check.verdict):
+            broken = [f"{contract.name}: {contract.problem}" for contract in check.broken]
+            reasons = [
+                check.report.reason if check.report is not None else "",
+                *broken,
+                *check.notes,
+            ]
+            details = [*map(str, check.report.inputs if check.report is not None else ()), *broken]
+            # XML cannot hold control characters, even as references.
+            result = ElementTree.SubElement(
+                case, tag, message=printable(next(filter(None, reasons), ""))
+            )
+            result.text = "\n".join(map(printable, "\n".join(details).split("\n")))
+    for attribute, tag in {"failures": "failure", "errors": "error", "skipped": "skipped"}.items():
+        suite.set(attribute, str(len(suite.findall(f"testcase/{tag}"))))
+    ElementTree.indent(root)
+    with replacing(path) as file:
+        ElementTree.ElementTree(root).write(file, encoding="utf-8", xml_declaration=True)

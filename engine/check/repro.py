@@ -1,0 +1,22 @@
+"""Saving a failure, so that it can be run again on its own."""
+
+import re
+from pathlib import Path
+
+from ...kernels.errors import InputError
+from ..files import save_tensors
+from ..netfile import save_network
+from .findings import Evidence
+
+
+def save_evidence(evidence: Evidence, folder: Path, label: str) -> tuple[Path, Path]:
+    """Gives the network file and its feed. Nothing in `label` can lead out of the folder."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"{folder}: cannot be made: {error.strerror}") from None
+    stem = re.sub(r"\W+", "_", label, flags=re.ASCII)[:100]
+    network, feed = folder / f"{stem}.json", folder / f"{stem}.npz"
+    save_tensors(feed, evidence.values)
+    save_network(evidence.network, network)
+    return network, feed
