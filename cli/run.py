@@ -1,36 +1,47 @@
 """paddle-run"""
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from ..engine.feedfile import read_feeds
 from ..engine.files import save_tensors
+from ..engine.netfile import bundled_networks
+from ..engine.reference import network_schema
 from ..engine.runner import Run, Settings, load_for
 from ..engine.summary import summarize
+from ..kernels.arrays import is_finite
 from . import options
+from .describe import describe
 from .entry import Command, execute
 from .run_view import show_run
 from .terminal import Terminal
+from .train import Schedule, run_training, training_options
 
+_NOT_FOR_TRAINING = ("fetch", "profile", "repeat")
 _EXAMPLES = """\b
 Examples:
   paddle-run lenet --backward
   paddle-run net.json --feed batch.npz --fetch 'h*' --save out.npz
   paddle-run lenet --backward --profile --repeat 20
+  paddle-run lenet --train --feed train.npz --eval test.npz --save w.npz
+  paddle-run --describe conv2d
 """
 
 
 @click.command("paddle-run", cls=Command, epilog=_EXAMPLES)
-@options.net_argument()
+@options.net_argument(required=False)
 @click.option("--backward", is_flag=True, help="Run the generated backward too.")
 @options.feeding
 @click.option("--fetch", multiple=True, metavar="GLOB", help="Report these variables. Repeatable.")
-@options.output_option("--save", metavar="OUT.npz", help="Save what is reported.")
+@options.output_option(
+    "--save", metavar="OUT.npz", help="Save what is reported, or the trained parameters."
+)
 @click.option("--profile", is_flag=True, help="Time each op.")
 @click.option("--repeat", type=click.IntRange(1), metavar="N", help="Time N whole steps.")
 @click.option(
@@ -40,11 +51,21 @@ Examples:
     default=True,
     help="Run the graph as written, each tensor in memory of its own.",
 )
+@training_options
+@click.option(
+    "--describe",
+    "operator",
+    is_flag=False,
+    flag_value="",
+    metavar="[OP]",
+    help="Show an operator's slots, attributes and formula, or list them all.",
+)
+@click.option("--schema", is_flag=True, help="Print the JSON Schema of network files.")
 @options.computing
 @options.common
 def command(
     terminal: Terminal,
-    net: str,
+    net: str | None,
     backward: bool,
     feeds: Sequence[str],
     fetch: Sequence[str],
@@ -52,18 +73,45 @@ def command(
     profile: bool,
     repeat: int | None,
     settings: Settings,
+    train: bool,
+    operator: str | None,
+    schema: bool,
+    **schedule: Any,
 ) -> None:
     """Run NET: a network file, an ONNX model or the name of a bundled network.
 
     Inputs that are not fed are drawn from the seed. By default, the final outputs and the
     gradients of declared variables are reported.
     """
+    if operator is not None:
+        return describe(terminal, operator)
+    if schema:
+        return terminal.json(network_schema())
+    if net is None:
+        raise click.UsageError(
+            f"Missing NET. Give a file, or one of: {', '.join(bundled_networks())}."
+        )
+    _refuse_flags(_NOT_FOR_TRAINING if train else schedule, "with" if train else "without")
+
     feed = read_feeds(feeds)
     network = load_for(net, feed, settings)
-    if repeat and settings.kernels == "auto":
+    if (repeat or train) and settings.kernels == "auto":
         settings = replace(settings, kernels="fast")  # many steps repay loading them
+    if train:
+        return run_training(terminal, network, feed, settings, Schedule(**schedule), save)
+    run = Run(network.with_backward() if backward else network, feed, settings, fetch)
+    return _run_once(terminal, run, network.loss, repeat, profile, save)
+
+
+def _run_once(
+    terminal: Terminal,
+    run: Run,
+    loss: str | None,
+    repeat: int | None,
+    profile: bool,
+    save: Path | None,
+) -> None:
     with terminal.progress("running", (repeat or 0) + 1) as advance:
-        run = Run(network.with_backward() if backward else network, feed, settings, fetch)
         results = run.step()
         advance()
         seconds = run.time_steps(repeat, advance) if repeat else []
@@ -74,15 +122,15 @@ def command(
 
     calls = run.program.calls
     report: dict[str, Any] = {
-        "network": net,
-        "device": str(settings.device),
-        "seed": settings.seed,
+        "network": run.network.source,
+        "device": str(run.program.context.device),
+        "seed": run.program.context.seed,
         "op_count": len(calls),
         "fast_kernels": sorted({call.op.type for call in calls if call.kernel.device}),
         "outputs": {name: asdict(summarize(tensor)) for name, tensor in results.items()},
     }
-    if network.loss in results:
-        report["loss"] = float(results[network.loss].sum())
+    if loss in results:
+        report["loss"] = float(results[loss].sum())
     if repeat:
         report["timing"] = {
             "steps": repeat,
@@ -100,12 +148,22 @@ def command(
             }
             for call, times in run.time_calls(repeat or 1).items()
         ]
+    if not is_finite(*results.values()):
+        terminal.note(run.first_non_finite())
     if terminal.wants_json:
         terminal.json(report)
     else:
         show_run(terminal, report)
     if save:
         terminal.note(f"saved {len(results)} tensors in {save}")
+
+
+def _refuse_flags(names: Collection[str], relation: str) -> None:
+    context = click.get_current_context()
+    for parameter in command.params:
+        given = context.get_parameter_source(parameter.name or "") is ParameterSource.COMMANDLINE
+        if given and parameter.name in names:
+            raise click.UsageError(f"{parameter.opts[0]} does nothing {relation} --train.")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

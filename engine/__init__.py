@@ -1,6 +1,7 @@
 """Networks, their backward, the executor and the checker."""
 
 from ..kernels.errors import InputError
+from . import recurrent as _recurrent  # noqa: F401  (registers the operator)
 from .assignment import single_assignment
 from .backward import backward, grad_op
 from .check.function import gradcheck

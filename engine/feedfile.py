@@ -17,10 +17,15 @@ def read_feeds(arguments: Iterable[str]) -> dict[str, Fed]:
     feed: dict[str, Fed] = {}
     for argument in arguments:
         name, path = _split(argument)
-        with located(path):
-            tensors = _read(path, name)
+        tensors = read_tensors(path, name)
         feed |= {key: Fed(array, str(path), name is not None) for key, array in tensors.items()}
     return feed
+
+
+def read_tensors(path: Path, name: str | None = None) -> dict[str, Array]:
+    """An archive's tensors, or an .npy file's one under `name`."""
+    with located(path):
+        return _read(path, name)
 
 
 def _split(argument: str) -> tuple[str | None, Path]:

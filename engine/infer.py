@@ -62,7 +62,7 @@ def _check_inputs(op: Op, specs: Mapping[str, Spec]) -> None:
         if slot.dtype == ("int" if spec.is_float else "float"):
             needed = "integers" if spec.is_float else "floats"
             raise InputError(f"input {slot.name} must hold {needed}, but {name!r} is {spec.dtype}")
-        if spec.is_float:
+        if spec.is_float and slot.reads == "value":
             floats[spec.dtype] = name
     if len(floats) > 1:
         mixed = " and ".join(f"{name!r} is {dtype}" for dtype, name in floats.items())

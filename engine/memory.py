@@ -46,7 +46,7 @@ def plan_memory(calls: Sequence[Call], specs: Mapping[str, Spec], keep: Collecti
     returned = peak = 0
     for index, call in enumerate(calls):
         for position, name in enumerate(call.op.writes):
-            donor = _overwritable(call) if position == 0 else None
+            donor = overwritable(call) if position == 0 else None
             if not call.fills_buffers:
                 returned += specs[name].nbytes
             elif donor in owners and last_read[donor] == index > last_view.get(donor, -1):
@@ -108,7 +108,7 @@ def _last_use_through_views(calls: Sequence[Call], last_read: Mapping[str, int])
     return last_view
 
 
-def _overwritable(call: Call) -> str | None:
+def overwritable(call: Call) -> str | None:
     """The input whose buffer the kernel is content to have as its first output's."""
     op, slot = call.op, call.kernel.overwrites
     if slot is None or op.outputs[0] != op.writes[0]:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from dataclasses import replace
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from ..kernels.spec import Shape
 from ..kernels.variable import Variable
 from .assignment import single_assignment
 from .descriptions import create_net, describe, read_entry
+from .feedfile import read_tensors
 from .files import replacing, save_tensors
 from .jsonfile import read_json, strict
 from .limits import MAX_OPS
@@ -22,6 +24,7 @@ from .network import Network
 from .op import EMPTY
 
 FORMAT = 1
+_MAX_INLINE = 1024
 
 
 class Document(msgspec.Struct):
@@ -32,6 +35,7 @@ class Document(msgspec.Struct):
     loss: str | None = None
     no_grad: tuple[str, ...] = ()
     batch: Positive | None = None
+    weights: str | None = None
     schema: str = msgspec.field(name="$schema", default="")
 
 
@@ -60,10 +64,10 @@ def load_network(
 
             return import_onnx(path, shapes or {}, batch)
         document = read_json(path)
-    return read_network(document, str(net))
+    return read_network(document, str(net), path.parent)
 
 
-def read_network(content: Any, source: str) -> Network:
+def read_network(content: Any, source: str, folder: Path = Path()) -> Network:
     """The network that a parsed file describes."""
     with located(source):
         version = content.get("format", FORMAT) if isinstance(content, dict) else FORMAT
@@ -87,15 +91,19 @@ def read_network(content: Any, source: str) -> Network:
             source, variables, net, document.loss, document.no_grad, document.name, document.batch
         )
         network.validate()
+        if document.weights is not None:
+            with located("weights"):
+                return _with_weights(network, folder, document.weights)
     return network
 
 
 def save_network(network: Network, path: Path) -> list[Path]:
-    """Gives the files written: an imported model's weights go in an archive beside it."""
+    """Gives the files written: a model's weights go in an archive beside it."""
     large = {
         name: variable.value
         for name, variable in network.variables.items()
-        if network.imported and variable.parameter and variable.value is not None
+        if network.imported and variable.value is not None
+        if variable.parameter or variable.value.size > _MAX_INLINE
     }
     archive = path.with_suffix(".weights.npz")
     if large:
@@ -110,6 +118,7 @@ def save_network(network: Network, path: Path) -> list[Path]:
         "loss": network.loss,
         "no_grad": network.no_grad,
         "batch": network.batch,
+        "weights": archive.name if large else None,
     }
     members = [
         f'"format": {FORMAT}',
@@ -120,6 +129,18 @@ def save_network(network: Network, path: Path) -> list[Path]:
     with replacing(path) as file:
         file.write(f"{{{_block(members)}}}\n".encode(errors="backslashreplace"))
     return [path, archive] if large else [path]
+
+
+def _with_weights(network: Network, folder: Path, name: str) -> Network:
+    require(name == Path(name).name, f"{name!r} must be the bare name of a file beside the network")
+    variables = dict(network.variables)
+    for key, value in read_tensors(folder / name).items():
+        if key not in variables:
+            raise InputError(f"{name}: {unknown('variable', key, variables)}")
+        with located(f"{name}: {key!r}"):
+            stored = msgspec.structs.replace(variables[key], value=value, range=None, fill=None)
+            variables[key] = stored.validated()
+    return replace(network, variables=variables, imported=True)
 
 
 def _count(ops: list[Any]) -> int:

@@ -25,7 +25,7 @@ class Network:
     batch: int | None = None
     """The size of a null dimension that nothing else settles."""
     imported: bool = False
-    """It came from another format, with its parameters' values."""
+    """Its parameters' values came with it, from a model or a weights file."""
 
     def validate(self) -> None:
         written = dict.fromkeys(self.net.outputs)

@@ -67,6 +67,9 @@ class Run:
             results = self.program.run()
         return {name: results[value] for name, value in self.fetched.items()}
 
+    def first_non_finite(self) -> str:
+        return f"{self.network.source}: {self.program.first_non_finite()}"
+
     def offsets(self) -> dict[str, Array]:
         """The offsets of the fetched sequences, as a feed would give them."""
         specs = {name: self.program.specs[value] for name, value in self.fetched.items()}

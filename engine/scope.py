@@ -1,12 +1,12 @@
 """Running an op on a dictionary of named tensors."""
 
-from collections.abc import MutableMapping
+from collections.abc import Iterable, MutableMapping
 from typing import Any
 
 import numpy as np
 
 from ..kernels.arrays import Array, module_of
-from ..kernels.devices import CPU, open_device
+from ..kernels.devices import CPU, Device
 from ..kernels.errors import require
 from ..kernels.spec import Spec
 from ..kernels.variable import check_offsets
@@ -29,8 +29,7 @@ def run(op: Op | NetOp, scope: MutableMapping[str, Any], *, seed: int = 0) -> No
     values = {k: module_of(v).asarray(v) for k, v in scope.items() if not k.endswith(OFFSETS)}
     specs = {name: _spec(value, scope.get(name + OFFSETS)) for name, value in values.items()}
     specs = {k: spec for k, spec in specs.items() if k in net.inputs or k not in net.outputs}
-    on_gpu = [value for value in values.values() if module_of(value) is not np]
-    device = open_device(f"gpu:{on_gpu[0].device.id}") if on_gpu else CPU
+    device = device_of(values.values())
 
     program = Program(net.leaves(), specs, context=Context(device, seed=seed))
     program.feed({name: values[name] for name in specs})
@@ -45,6 +44,11 @@ def run(op: Op | NetOp, scope: MutableMapping[str, Any], *, seed: int = 0) -> No
         scope.pop(name + OFFSETS, None)
         if offsets := program.specs[version].offsets:
             scope[name + OFFSETS] = np.array(offsets)
+
+
+def device_of(arrays: Iterable[Array]) -> Device:
+    on_gpu = (array for array in arrays if module_of(array) is not np)
+    return next((Device("gpu", array.device.id, module_of(array)) for array in on_gpu), CPU)
 
 
 def _spec(value: Array, offsets: Any) -> Spec:

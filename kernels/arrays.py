@@ -19,3 +19,9 @@ def module_of(array: object) -> ArrayModule:
 
 def to_host(array: Array) -> Array:
     return np.asarray(array) if module_of(array) is np else array.get()
+
+
+def is_finite(*arrays: Array) -> bool:
+    """Whether every value is. A GPU is waited for once."""
+    flags = [module_of(array).isfinite(array).all() for array in arrays]
+    return not flags or bool(module_of(flags[0]).stack(flags).all())

@@ -21,7 +21,7 @@ def _from_either_end(x: Spec, index: Spec, *, axis: int) -> range:
     ],
 )
 def gather(x: Array, index: Array, *, axis: Integer = 0, xp: ArrayModule) -> Array:
-    """Out = X at Index along `axis`, whose place Index's axes take. Negatives count from the end."""
+    """Out = X at Index along `axis`, which Index's axes replace. Negatives count from the end."""
     return xp.take(x, index, axis=axis)
 
 

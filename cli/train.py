@@ -1,0 +1,138 @@
+"""paddle-run --train"""
+
+import statistics
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import click
+import numpy as np
+
+from ..engine.dataset import Dataset
+from ..engine.feed import Fed, unused_notes
+from ..engine.feedfile import read_feeds
+from ..engine.files import save_tensors
+from ..engine.network import Network
+from ..engine.runner import Settings
+from ..engine.training import Trainer
+from . import options
+from .terminal import Terminal, table
+
+_CURVE_WIDTH, _CURVE_HEIGHT = 64, 8
+_EIGHTHS = " ▁▂▃▄▅▆▇█"
+
+training_options = options.stacked(
+    click.option("--train", is_flag=True, help="Run minibatch SGD on the examples in --feed."),
+    click.option(
+        "--eval",
+        "evals",
+        multiple=True,
+        type=click.Path(readable=False),
+        metavar="FILE",
+        help="Examples to evaluate after each epoch.",
+    ),
+    click.option("--epochs", type=click.IntRange(1), default=10, show_default=True, metavar="N"),
+    click.option(
+        "--learning-rate", type=click.FloatRange(0), default=0.02, show_default=True, metavar="X"
+    ),
+    click.option(
+        "--momentum", type=click.FloatRange(0, 1), default=0.9, show_default=True, metavar="X"
+    ),
+)
+
+
+@dataclass(frozen=True)
+class Schedule:
+    evals: Sequence[str]
+    epochs: int
+    learning_rate: float
+    momentum: float
+
+
+def run_training(
+    terminal: Terminal,
+    network: Network,
+    feed: Mapping[str, Fed],
+    settings: Settings,
+    schedule: Schedule,
+    save: Path | None,
+) -> None:
+    trainer = Trainer(network, feed, settings, schedule.learning_rate, schedule.momentum)
+    held_out = read_feeds(schedule.evals)
+    for note in trainer.notes + unused_notes(network, held_out):
+        terminal.note(note)
+    test = Dataset(network, held_out, settings.dtype, "--eval") if schedule.evals else None
+
+    def save_parameters() -> None:
+        if save:
+            save_tensors(save, trainer.parameters())
+            terminal.note(f"saved the parameters after {len(losses)} steps in {save}")
+
+    losses: list[float] = []
+    epochs: list[dict[str, Any]] = []
+    try:
+        with terminal.progress("training", schedule.epochs * trainer.steps_per_epoch) as advance:
+            for number in range(1, schedule.epochs + 1):
+                for loss in trainer.epoch(number):
+                    losses.append(loss)
+                    advance(f"epoch {number}, loss {loss:.4f}")
+                mean = statistics.fmean(losses[-trainer.steps_per_epoch :])
+                evaluation = asdict(trainer.evaluate(test)) if test else None
+                epochs.append({"epoch": number, "loss": mean, "eval": evaluation})
+    except KeyboardInterrupt:
+        save_parameters()
+        raise
+    save_parameters()
+
+    last = epochs[-1]
+    report = {"network": network.source, "device": str(settings.device), "seed": settings.seed}
+    report |= {
+        "batch": trainer.batch,
+        "steps": len(losses),
+        "loss": last["loss"],
+        "eval": last["eval"],
+    }
+    if terminal.wants_json:
+        terminal.json(report | {"epochs": epochs})
+        return
+    for line in loss_curve(losses):
+        terminal.line(line)
+    terminal.line("")
+    _show_epochs(terminal, network, epochs)
+
+
+def loss_curve(losses: Sequence[float]) -> list[str]:
+    """Bars of the mean loss over equal spans of steps."""
+    means = np.array(
+        [part.mean() for part in np.array_split(losses, min(len(losses), _CURVE_WIDTH))]
+    )
+    low, high = min(0, means.min()), means.max()
+    eighths = np.ceil((means - low) / ((high - low) or 1) * 8 * _CURVE_HEIGHT).astype(int)
+    labels = {_CURVE_HEIGHT - 1: f"{high:.3g}", 0: f"{low:.3g}"}
+    rows = [
+        f"{labels.get(row, ''):>9} │"
+        + "".join(_EIGHTHS[n] for n in np.clip(eighths - 8 * row, 0, 8))
+        for row in reversed(range(_CURVE_HEIGHT))
+    ]
+    return [*rows, f"{'':>9} └" + "─" * len(means), f"{'':>11}loss over {len(losses)} steps"]
+
+
+def _show_epochs(terminal: Terminal, network: Network, epochs: list[dict[str, Any]]) -> None:
+    rows = [_figures(epoch) for epoch in epochs]
+    grid = table([], rows[0])
+    for row in rows:
+        grid.add_row(*row.values())
+    terminal.show(grid)
+    terminal.line("")
+    summary = ", ".join(f"{key} {value}" for key, value in rows[-1].items())
+    terminal.line(f"{network.source}: {summary}", "bold")
+
+
+def _figures(epoch: dict[str, Any]) -> dict[str, str]:
+    figures = {"epoch": str(epoch["epoch"]), "loss": f"{epoch['loss']:.4g}"}
+    if evaluation := epoch["eval"]:
+        figures["eval loss"] = f"{evaluation['loss']:.4g}"
+        if evaluation["accuracy"] is not None:
+            figures["accuracy"] = f"{evaluation['accuracy']:.1%}"
+    return figures
