@@ -16,6 +16,8 @@ from .reductions import count, norm, ratio
 from .report import InputReport, Report, Verdict
 from .subject import Backward, Forward, Point, Precision, Subject, flatten, is_float
 
+UNREPEATABLE = "forward is random or keeps state: two calls on the same inputs differ"
+
 
 def gradcheck(
     forward: Callable[..., Any],
@@ -87,20 +89,33 @@ def check_arrays(
 
 
 def _reports(given: Judge, positions: Sequence[int], widen: bool, joint: bool) -> list[InputReport]:
-    subject = given.point.subject
-    subject.precision = given.point.precision
-    obstacle = _obstacle(given.point, positions)
-    reports = {k: report for k in positions if (report := given.malformed(k))}
-    if joint and reports:
-        return list(reports.values())
-    if obstacle:
-        return [reports.get(k) or given.blank(k, Verdict.INCONCLUSIVE, obstacle) for k in positions]
+    point = given.point
+    point.subject.precision = point.precision
+    malformed = {k: report for k in positions if (report := given.malformed(k))}
+    if joint and malformed:
+        return list(malformed.values())
+    pending = [k for k in positions if k not in malformed]
+    if not (obstacle := _obstacle(point, pending)):
+        wide = _widened(given, pending) if widen else None
+        if joint:
+            report = (wide or given).together(pending)
+            found = {pending[0]: replace(report, forward_calls=point.subject.calls)}
+        else:
+            found = _one_by_one(given, wide, pending)
+        # State can drift slowly, and two random calls can agree by luck.
+        passed = all(report.verdict == Verdict.PASS for report in found.values())
+        if all(_repeats_itself(point) for _ in range(1 if passed else 6)):
+            reports = found | malformed
+            return [reports[k] for k in positions if k in reports]
+        obstacle = UNREPEATABLE
+    return [malformed.get(k) or given.blank(k, Verdict.INCONCLUSIVE, obstacle) for k in positions]
 
-    pending = [k for k in positions if k not in reports]
-    wide = _widened(given, pending) if widen else None
-    if joint:
-        return [replace((wide or given).together(pending), forward_calls=subject.calls)]
-    for position in pending:
+
+def _one_by_one(
+    given: Judge, wide: Judge | None, positions: Sequence[int]
+) -> dict[int, InputReport]:
+    subject, reports = given.point.subject, {}
+    for position in positions:
         before = subject.calls
         report = _in_both_types(given, wide, position) if wide else given.alone(position)
         reports[position] = replace(report, forward_calls=subject.calls - before)
@@ -108,22 +123,24 @@ def _reports(given: Judge, positions: Sequence[int], widen: bool, joint: bool) -
     if sound and (failure := (wide or given).across_ties()) and failure.witness:
         blamed = failure.witness.input
         reports[blamed] = replace(failure, forward_calls=reports[blamed].forward_calls)
-    return [reports[k] for k in positions]
+    return reports
 
 
 def _obstacle(point: Point, positions: Sequence[int]) -> str:
     """Why finite differences can say nothing here; empty if they can."""
     if not any(point.inputs[position].size for position in positions):
-        return "" if not point.y.size else "there are no elements to check"
+        return "there are no elements to check"
     if point.y.size and not count(point.dy):
         return "no output is finite"
+    return "" if _repeats_itself(point) else UNREPEATABLE
+
+
+def _repeats_itself(point: Point) -> bool:
+    """Sums in varying order may differ by rounding, which the probes measure as noise."""
     again = point.flat(point.subject.forward(point.copies()))
     point.subject.last_point = point
-    # Sums in varying order differ by rounding, which the probes measure like any other noise.
     limit = max(1e-3, 8 * point.precision.eps) * norm(point.y)
-    if again is None or not norm(again - point.y) <= limit:
-        return "forward is random or keeps state: two calls on the same inputs differ"
-    return ""
+    return again is not None and norm(again - point.y) <= limit
 
 
 def _widened(given: Judge, positions: Sequence[int]) -> Judge | None:

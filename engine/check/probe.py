@@ -159,20 +159,21 @@ def compare(
     error = max(MARGIN * max(scatter, rounding), MARGIN / 2 * drift)
     size = max(spread, abs(analytic))
     exactness = max(site.exactness, 2 * measured)
+    tolerance = max(error, exactness * size)
     typical = quantile(terms, 0.5)
     return Comparison(
         slopes.step,
         dy,
         analytic,
         numeric=dot(dy, slopes.value),
-        tolerance=max(error, exactness * size),
+        tolerance=tolerance,
         spread=spread,
         bulk=bulk,
         scatter=scatter,
         typical=typical,
         noise=measured,
         still=scatter == bulk == 0,
-        sharp=error < SHARP * min(typical, size / 10, bulk),
+        sharp=error < SHARP * min(size / 10, bulk) and tolerance < 2 * SHARP * typical,
     )
 
 

@@ -30,7 +30,7 @@ class Precision:
     def coarsest(cls, arrays: Sequence[Array]) -> "Precision":
         types = [array.dtype for array in arrays if is_float(array)] or [np.dtype(np.float64)]
         narrowest = min(types, key=lambda dtype: dtype.itemsize)
-        return cls(narrowest.name, float(np.finfo(narrowest).eps))
+        return cls(narrowest.name, max(float(np.finfo(narrowest).eps), 2.0**-52))
 
 
 BFLOAT16 = Precision("bfloat16", 2.0**-7)

@@ -14,7 +14,7 @@ from .reductions import count, norm, ratio
 from .report import Resolution
 from .singular import non_finite_fault
 from .subject import Site
-from .witness import Fault, Rounding, investigate
+from .witness import SMALLEST_FAULT, Fault, Rounding, investigate
 
 Draw = Callable[[Site, np.random.Generator], Array]
 
@@ -47,8 +47,8 @@ class Survey:
 
     @property
     def resolution(self) -> Resolution:
-        doubt = max(self.doubts, default=0.0)
-        return Resolution(max(self.factor, doubt), max(self.element, doubt))
+        floor = max([SMALLEST_FAULT, *self.doubts])
+        return Resolution(max(self.factor, floor), max(self.element, floor))
 
     @property
     def settled(self) -> bool:

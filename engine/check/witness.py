@@ -13,9 +13,11 @@ from .ladder import PAST_ROUNDING, second_opinion
 from .probe import MARGIN, Comparison, compare, measure, slopes_along
 from .reductions import quantile, ratio, thinned
 from .report import Witness
-from .subject import Site, is_float
+from .subject import FINEST, Site, is_float
 
 FEW = 64
+SMALLEST_FAULT = 8 * FINEST
+"""Relative to a typical element. A backward that computes in float32 can be off by this."""
 REPEATS = 4
 TOSSES = 12
 """Rounding keeps its sign this many times in a row once in 4,096 tries."""
@@ -58,7 +60,7 @@ def investigate(
         return None
     # An element far smaller than the others may be what cancellation left of them.
     usual = quantile(site.gradient, 0.5) * float(abs(part).max()) * float(abs(found.dy).max())
-    if abs(found.residual) < 8 * site.exactness * usual:
+    if abs(found.residual) < max(SMALLEST_FAULT, site.exactness) * usual:
         return None
     level = ratio(abs(found.residual), max(found.bulk, found.spread, usual))
 

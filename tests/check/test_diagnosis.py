@@ -42,7 +42,7 @@ def test_where_and_how_much(part, where, share):
         (scaled(tanh_grad, ..., 0.25), "a constant factor: it is 0.25 times the right gradient"),
         (scaled(tanh_grad, ..., -1), "the sign is flipped"),
         (scaled(tanh_grad, 3, 0), "the gradient is left at zero"),
-        (lambda x, dy: tanh_grad(x, dy)[0].T.reshape(x.shape).copy(), None),
+        (lambda x, dy: tanh_grad(x, dy)[0].T.reshape(x.shape), "the gradient is transposed"),
         (lambda x, dy: tanh_grad(x, 1), "dy is ignored"),
         (lambda x, dy: dy * np.cos(x), None),
         (scaled(tanh_grad, (2, 2), 3), None),

@@ -58,7 +58,11 @@ def test_a_slope_lost_in_rounding_is_inconclusive():
 
 def test_random_and_stateful_forwards_are_inconclusive():
     rng, counter = np.random.default_rng(0), itertools.count(1)
-    for forward in (lambda x: x * (rng.random(x.shape) < 0.9), lambda x: x * next(counter)):
+    for forward in (
+        lambda x: x * (rng.random(x.shape) < 0.9),
+        lambda x: x * next(counter),
+        lambda x: x * (1 + 1e-4 * next(counter)),
+    ):
         report = gradcheck(forward, [X], lambda x, dy: dy)
         assert report.verdict == "inconclusive"
         assert "random or keeps state" in report.reason
@@ -125,12 +129,11 @@ def test_constants_scalars_and_empty_tensors():
     assert gradcheck(np.ones_like, [X], lambda x, dy: dy).verdict == "fail"
     assert gradcheck(np.tanh, [0.3], tanh_grad)
     assert gradcheck(np.tanh, [0.3], lambda x, dy: dy).witness.index == ()
-    assert gradcheck(np.tanh, [X[:0]], tanh_grad)
     assert gradcheck(np.add, [X[:0], X[0]], lambda x, b, dy: (dy, dy.sum(0)))
-    assert gradcheck(np.sum, [X[:0]], lambda x, dy: x)
 
 
 def test_checking_nothing_is_inconclusive():
+    assert gradcheck(np.tanh, [X[:0]], tanh_grad).verdict == "inconclusive"
     assert gradcheck(np.sqrt, [np.arange(3)], lambda x, dy: None).verdict == "inconclusive"
     assert gradcheck(np.log, [-abs(X)], lambda x, dy: dy / x).verdict == "inconclusive"
 
