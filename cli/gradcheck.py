@@ -10,19 +10,20 @@ from typing import Any
 import click
 from click.shell_completion import CompletionItem
 
+from ..engine.adapters import OPTIONS, gradcheck
 from ..engine.check.cases import check_case
 from ..engine.check.findings import Check
 from ..engine.check.fitting import requested_cases
-from ..engine.check.function import gradcheck
 from ..engine.check.network import NetCheck
 from ..engine.check.operator import Plan
-from ..engine.check.sweep import sweep as sweep_cases
+from ..engine.check.sweep import check_drawn, drawn_cases
 from ..engine.feedfile import read_feeds
 from ..engine.jsonfile import parse_json
 from ..engine.runner import Settings, load_for
 from ..kernels import registry
 from ..kernels.errors import InputError, located, require
 from . import options
+from .compare import Devices, compare_option, run_comparison
 from .entry import Command, execute
 from .gradcheck_output import WORDS, Output, reporting
 from .terminal import Terminal
@@ -116,6 +117,7 @@ _operator_options = options.stacked(
         metavar="DIR",
         help="Save each failure with its inputs, to be replayed on its own.",
     ),
+    compare_option,
     reporting,
     options.computing,
     options.common,
@@ -144,6 +146,7 @@ def op_command(
     variants: bool,
     resolution: float | None,
     repro: Path | None,
+    devices: Devices | None,
     output: Output,
     settings: Settings,
 ) -> int:
@@ -157,15 +160,21 @@ def op_command(
         raise click.UsageError("--shape and --attr need the name of an operator, not --all")
     operators = dict.fromkeys(map(registry.find, names or registry.registered()))
     samples = [requested_cases(declared, settings.shapes, attrs) for declared in operators]
+    if devices:
+        _refuse_beside_compare()
+        drawn = ([*cases, *drawn_cases(cases, sweep, settings.seed, attrs)] for cases in samples)
+        networks = [case.network() for cases in drawn for case in cases]
+        return run_comparison(terminal, networks, {}, replace(settings, shapes={}), devices)
     plan = Plan(settings, resolution, variants or everything)
 
     def steps() -> Iterator[list[Check]]:
         for cases in samples:
             yield from (check_case(case, plan) for case in cases)
-            yield from sweep_cases(cases, sweep, plan, attrs)
+            yield from check_drawn(cases, sweep, plan, attrs)
 
     total = sum(len(cases) + sweep for cases in samples)
-    return output.conclude(_collect(terminal, steps(), total), plan, repro)
+    checks = _collect(terminal, steps(), total)
+    return output.conclude(checks, output.save_failures(checks, plan, repro))
 
 
 @command.command("net", epilog=_NET_EXAMPLES, short_help="Check a network, operator by operator.")
@@ -186,6 +195,7 @@ def net_command(
     variants: bool,
     resolution: float | None,
     repro: Path | None,
+    devices: Devices | None,
     output: Output,
     settings: Settings,
 ) -> int:
@@ -195,41 +205,52 @@ def net_command(
     float64 unless --dtype says otherwise.
     """
     feed, plan = read_feeds(feeds), Plan(settings, resolution, variants)
-    steps = NetCheck(load_for(net, feed, settings), feed, plan, only)
+    network = load_for(net, feed, settings)
+    if devices:
+        _refuse_beside_compare()
+        return run_comparison(terminal, [network], feed, settings, devices)
+    steps = NetCheck(network, feed, plan, only)
     for note in steps.notes:
         terminal.note(note)
     checks = _collect(terminal, iter(steps), len(steps))
-    return replace(output, of_net=True).conclude(checks, plan, repro)
+    return replace(output, of_net=True).conclude(checks, output.save_failures(checks, plan, repro))
 
 
 @command.command("fn", epilog=_FN_EXAMPLES, short_help="Check a Python function.")
 @click.argument("file", type=click.Path(path_type=Path, readable=False), metavar="FILE.py")
 @click.option("--seed", type=click.IntRange(0), default=0, metavar="N", help="Seed of the probes.")
+@_sweep_option(help="Check N drawn sizes, and shrink a failure. `inputs` must be a function.")
 @_require_option
 @reporting
 @options.common
 def fn_command(
-    terminal: Terminal, file: Path, seed: int, resolution: float | None, output: Output
+    terminal: Terminal, file: Path, seed: int, sweep: int, resolution: float | None, output: Output
 ) -> int:
     """Check the function in FILE.py, which defines `forward` and `inputs`.
 
     For NumPy or CuPy arrays it also defines `backward(*inputs, *dys)`, which returns one
-    gradient for each input.
+    gradient for each input. For PyTorch, JAX or Paddle tensors, the framework's own backward is
+    checked. Globals such as `wrt`, `kwargs` and `reference` are passed on as options.
     """
     with located(file):
         defined: dict[str, Any] = registry.run_python_file(file)
         for name in ("forward", "inputs"):
             require(name in defined, f"does not define {name!r}")
+        keywords = {name: defined[name] for name in OPTIONS if name in defined}
+        keywords |= {k: v for k, v in {"require": resolution, "sweep": sweep}.items() if v}
         with terminal.progress(f"checking {file}", None):
-            report = gradcheck(
-                defined["forward"],
-                defined["inputs"],
-                defined.get("backward"),
-                seed,
-                require=resolution,
-            )
-    check = Check("function", str(file), report)
-    return replace(output, verbose=True).conclude([check], Plan(Settings(seed=seed)))
+            functions = defined["forward"], defined["inputs"], defined.get("backward")
+            report = gradcheck(*functions, seed, **keywords)
+    check = Check("function", str(file), report, report.contracts, notes=tuple(report.footer()))
+    return replace(output, verbose=True).conclude([check], {})
+
+
+def _refuse_beside_compare() -> None:
+    given = click.get_current_context().params
+    for name in ("only", "variants", "resolution", "repro", "junit"):
+        if given.get(name):
+            flag = "require" if name == "resolution" else name
+            raise click.UsageError(f"--compare checks no gradient, so --{flag} does not apply")
 
 
 def _collect(terminal: Terminal, steps: Iterator[list[Check]], total: int) -> list[Check]:

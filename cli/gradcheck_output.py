@@ -1,7 +1,7 @@
 """Where a check's results go: the terminal or JSON, JUnit, saved failures and the exit status."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -33,28 +33,26 @@ class Output:
     verbose: bool
     of_net: bool = False
 
-    def conclude(self, checks: Sequence[Check], plan: Plan, repro: Path | None = None) -> int:
-        """Report, save what was asked for, and give the exit status."""
+    def conclude(self, checks: Sequence[Check], replays: Mapping[int, str]) -> int:
+        """Report, and give the exit status."""
         verdict, command = verdict_on(checks), command_text([_PROGRAM, *self.words])
-        replays = self._save_failures(checks, plan, repro) if repro else {}
         if self.junit:
             save_junit(self.junit, command, checks)
         if self.terminal.wants_json:
             entries = [_entry(check, replays.get(k)) for k, check in enumerate(checks)]
-            settings = {"seed": plan.settings.seed, "device": str(plan.settings.device)}
-            self.terminal.json(
-                {"verdict": verdict, "command": command, **settings, "checks": entries}
-            )
+            self.terminal.json({"verdict": verdict, "command": command, "checks": entries})
         else:
             show_checks(self.terminal, checks, replays, of_net=self.of_net, verbose=self.verbose)
             show_verdict(self.terminal, verdict, checks, next(iter(replays.values()), command))
         return _STATUS[verdict]
 
-    def _save_failures(self, checks: Sequence[Check], plan: Plan, folder: Path) -> dict[int, str]:
+    def save_failures(
+        self, checks: Sequence[Check], plan: Plan, folder: Path | None
+    ) -> dict[int, str]:
         """The command that replays each, by its position among the checks."""
         replays = {}
         for position, check in enumerate(checks):
-            if check.evidence:
+            if folder and check.evidence:
                 label = f"{position + 1} {check.type} {check.name}"
                 # A path that starts with a dash would read as an option.
                 place = folder.absolute() if str(folder).startswith("-") else folder
@@ -72,7 +70,7 @@ class Output:
             "--kernels": "fast" if check.fast else settings.kernels == "plain" and "plain",
         }
         pairs = [*(("--plugin", path) for path in self.plugins), *chosen.items()]
-        flags = [word for flag, value in pairs if value for word in (flag, value)]
+        flags: list[object] = [word for flag, value in pairs if value for word in (flag, value)]
         return [*flags, "--variants"] if plan.variants and check.fast else flags
 
 

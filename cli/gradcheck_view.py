@@ -131,8 +131,8 @@ def _rows(
             errors = (
                 f"{e:.1e}" if measured else "-" for e in (row.max_abs_error, row.max_rel_error)
             )
-            figures = *errors, _resolution(row.resolution), _verdict(row.verdict)
-            yield line(name(check, row), shape_text(row.shape), *figures)
+            figures = shape_text(row.shape), *errors, _resolution(row.resolution)
+            yield line(name(check, row), *figures, _verdict(row.verdict))
             yield from (_indented(text(note, "dim"), 4) for note in row.notes if verbose)
         for contract in check.broken:
             yield _indented(text(f"contract {contract.name!r}: ") + _verdict(Verdict.FAIL))

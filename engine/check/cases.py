@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ...kernels.declaration import Composite, Operator
-from ...kernels.errors import located
+from ...kernels.errors import InputError, located
 from ...kernels.spec import Shape
 from ...kernels.variable import Variable
 from ..executor import Program
@@ -40,10 +40,16 @@ class Case:
         return replace(self, slots=slots)
 
     def network(self) -> Network:
-        return one_op_network(self.declared, self.slots, self.attrs)
+        network = one_op_network(self.declared, self.slots, self.attrs)
+        return replace(network, source=str(self))
+
+    def __str__(self) -> str:
+        return f"{self.declared.type}, {self.name}"
 
 
 def sample_cases(declared: Operator | Composite) -> list[Case]:
+    if isinstance(declared, Operator) and declared.forward:
+        raise InputError(f"{declared.type} is a backward; check {declared.forward.type!r} instead")
     return [
         Case(declared, f"sample {number}", sample_variables(declared, sample), sample.attrs)
         for number, sample in enumerate(samples_of(declared), 1)
@@ -53,7 +59,7 @@ def sample_cases(declared: Operator | Composite) -> list[Case]:
 def check_case(case: Case, plan: Plan) -> list[Check]:
     """One check, and with `plan.variants` one more for each other fast kernel."""
     context = plan.settings.context()
-    with located(f"{case.declared.type}, {case.name}"):
+    with located(case):
         network = case.network()
         inputs = settle_inputs(network, {}, plan.dtype)
         # It never runs, but it refuses what would not fit in memory, and ids out of range.
@@ -65,8 +71,6 @@ def check_case(case: Case, plan: Plan) -> list[Check]:
             floats = [name for name, spec in inputs.specs.items() if spec.is_float]
             checks = check_op(op, program.specs, values, floats, plan)
         else:
-            checks = [
-                check_whole(NetPair(network, inputs.specs, context), values, plan, joint=False)
-            ]
-            checks = [replace(checks[0], type=op.type, attrs=case.attrs)]
+            check = check_whole(NetPair(network, inputs.specs, context, values), plan, joint=False)
+            checks = [replace(check, type=op.type, attrs=case.attrs)]
     return [replace(check, name=case.name, place="") for check in checks]

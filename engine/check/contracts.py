@@ -47,10 +47,16 @@ def inputs_unchanged(
 
 
 def repeatable(
-    backward: Function, arguments: Sequence[Array], expected: Results, names: Sequence[str]
+    backward: Function,
+    arguments: Sequence[Array],
+    expected: Results,
+    names: Sequence[str],
+    eps: float = 0.0,
 ) -> Contract:
     """`expected` is what the first call gave, and `names` are those of the results."""
-    found = difference(results_of(backward, arguments, "a second backward"), expected, names)
+    found = difference(
+        results_of(backward, arguments, "a second backward"), expected, names, eps=eps
+    )
     return Contract("repeated backward", found and f"a second call changes {found}")
 
 
@@ -60,6 +66,7 @@ def any_dy_layout(
     dys: Sequence[Array],
     expected: Results,
     names: Sequence[str],
+    eps: float = 0.0,
 ) -> Contract:
     """Other operators' gradients arrive as views: slices, transposes and broadcasts."""
     for layout, view in _LAYOUTS.items():
@@ -67,7 +74,7 @@ def any_dy_layout(
         same_values = all(map(_identical, views, dys))
         plain = expected if same_values else results_of(backward, [*inputs, *views], "backward")
         given = _kept(backward, [*_copies(inputs), *views], what)
-        if found := difference(given, plain, names, like=expected):
+        if found := difference(given, plain, names, like=expected, eps=eps):
             return Contract("dy layout", f"a {layout} dy changes {found}")
     return Contract("dy layout")
 
@@ -78,21 +85,25 @@ def any_subset_wanted(
     wrt: Sequence[int],
     expected: Results,
     names: Sequence[str],
+    eps: float = 0.0,
 ) -> Contract:
     """`backward_for(positions)` is the backward that is asked for just those of `wrt`."""
     for subset in _proper_subsets(wrt):
         asked = f"asking only for {', '.join(names[k] for k in subset)}"
         given = results_of(backward_for(subset), arguments, f"backward, when {asked},")
         wanted = [expected[k] if k in subset else None for k in range(len(expected))]
-        if found := difference(given, wanted, names):
+        if found := difference(given, wanted, names, eps=eps):
             return Contract("wanted subsets", f"{asked} changes {found}")
     return Contract("wanted subsets")
 
 
-def difference(given: Results, expected: Results, names: Sequence[str], like: Results = ()) -> str:
+def difference(
+    given: Results, expected: Results, names: Sequence[str], like: Results = (), eps: float = 0.0
+) -> str:
     """The first result that is off by more than rounding, and where; empty if none is.
 
     A result that cancels to nothing is all rounding, so `like` may lend its magnitudes.
+    `eps` is for a function that rounds more coarsely than its results' type.
     """
     for name, a, b, other in zip(names, given, expected, like or expected):
         if b is None:
@@ -101,8 +112,8 @@ def difference(given: Results, expected: Results, names: Sequence[str], like: Re
             return f"{name} to {'nothing' if a is None else f'shape {list(a.shape)}'}"
         wrong = (a != b) & ((a == a) | (b == b))
         if is_float(b) and wrong.any():
-            eps = float(np.finfo(b.dtype).eps)
-            allowed = max(eps**0.5 * max(_largest(b), _largest(other)), eps**0.75)
+            unit = max(eps, float(np.finfo(b.dtype).eps))
+            allowed = max(unit**0.5 * max(_largest(b), _largest(other)), unit**0.75)
             with np.errstate(all="ignore"):
                 wrong &= ~(abs(a - b) <= allowed)
         if wrong.any():

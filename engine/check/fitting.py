@@ -13,10 +13,12 @@ import numpy as np
 
 from ...kernels.attributes import checked_attributes
 from ...kernels.declaration import Composite, Operator
+from ...kernels.devices import CPU
 from ...kernels.errors import InputError, Problems, UserCodeError, located, require, unknown
 from ...kernels.spec import Shape, Spec
 from ...kernels.variable import Variable
 from ..infer import infer, legal_ids
+from ..memory import require_room
 from ..network import Network
 from .cases import Case, sample_cases
 from .variation import refitted, resized
@@ -57,6 +59,7 @@ def fit(
     given: Mapping[int, Shape],
     fixed_attrs: Collection[str] = (),
     guess: Sequence[Shape] | None = None,
+    max_elements: float = math.inf,
 ) -> Case:
     """`case` with the `given` shapes at their positions, and all else made to suit them.
 
@@ -65,15 +68,22 @@ def fit(
     """
     shapes = list(guess or resized(case.shapes, _changed_sizes(case.shapes, given)))
     start = _Trial(tuple(given.get(k, shape) for k, shape in enumerate(shapes)), case.attrs)
-    judge, queue = _Judge(case), deque([iter([start])])
+    queue, networks = deque([iter([start])]), dict[str, Network]()
     complaints: dict[str, str] = {}
     for trial in itertools.islice(_drained(queue), _MAX_TRIALS):
         try:
-            return judge.accepted(trial)
+            specs, legal = _accepted(case, trial, networks)
         except (InputError, UserCodeError) as error:
             complaint = str(error).replace("ops[0] ", "").removeprefix(f"{case.declared.type}: ")
             if complaints.setdefault(_NUMBERS.sub("", complaint), complaint) is complaint:
                 queue.append(_changes(trial, given, fixed_attrs, complaint))
+            continue
+        require(sum(spec.size for spec in specs.values()) <= max_elements, "it is too large")
+        require_room(sum(spec.nbytes for spec in specs.values()), specs, CPU)
+        filled = [
+            _filled(v, specs[name], legal.get(name)) for name, v in zip(specs, case.variables)
+        ]
+        return replace(case.with_variables(filled), attrs=trial.attrs)
     raise InputError(next(iter(complaints.values())))
 
 
@@ -83,35 +93,26 @@ class _Trial:
     attrs: Mapping[str, Any]
 
 
-class _Judge:
-    """Runs the shape rule on trials, without making any values until one is accepted."""
-
-    def __init__(self, case: Case) -> None:
-        self.case = case
-        self._networks: dict[str, Network] = {}
-
-    def accepted(self, trial: _Trial) -> Case:
-        bare = [
-            Variable(shape, dtype=old.dtype, offsets=_stretched(old.offsets, shape))
-            for old, shape in zip(self.case.variables, trial.shapes)
-        ]
-        case, key = replace(self.case, attrs=trial.attrs), repr(trial.attrs)
-        network = self._networks.get(key) or case.with_variables(bare).network()
-        self._networks[key] = network
-        inputs = {
-            name: Spec(shape, np.dtype(variable.dtype), variable.offsets)
-            for name, shape, variable in zip(network.variables, trial.shapes, bare)
-        }
-        specs = infer(network.net.leaves(), inputs)
-        legal = dict(pair for op in network.net.leaves() for pair in legal_ids(op, specs))
-        for name, ids in legal.items():
-            require(ids or not specs[name].size, f"there is nothing for {name} to point at")
-        return case.with_variables(
-            [
-                _filled(old, inputs[name], legal.get(name))
-                for name, old in zip(network.variables, case.variables)
-            ]
-        )
+def _accepted(
+    case: Case, trial: _Trial, networks: dict[str, Network]
+) -> tuple[dict[str, Spec], dict[str, range]]:
+    """Every spec, inputs first, and the legal ids. `networks` keeps one for each set of attrs."""
+    bare = [
+        Variable(shape, dtype=old.dtype, offsets=_stretched(old.offsets, shape))
+        for old, shape in zip(case.variables, trial.shapes)
+    ]
+    if (key := repr(trial.attrs)) not in networks:
+        networks[key] = replace(case.with_variables(bare), attrs=trial.attrs).network()
+    ops = list(networks[key].net.leaves())
+    inputs = {
+        name: Spec(shape, np.dtype(variable.dtype), variable.offsets)
+        for name, shape, variable in zip(networks[key].variables, trial.shapes, bare)
+    }
+    specs = infer(ops, inputs)
+    legal = dict(pair for op in ops for pair in legal_ids(op, specs))
+    for name, ids in legal.items():
+        require(ids or not specs[name].size, f"there is nothing for {name} to point at")
+    return specs, legal
 
 
 def _filled(old: Variable, spec: Spec, legal: range | None) -> Variable:

@@ -19,7 +19,7 @@ def op_contracts(
     pair: OpPair, inputs: Sequence[Array], seed: int, plain: OpPair | None = None
 ) -> tuple[Contract, ...]:
     """With `plain`, the results must also be that pair's."""
-    return _merged(_op_contracts(pair, inputs, seed, plain))
+    return _merged(_op_contracts(pair, inputs, seed, plain or pair))
 
 
 def net_contracts(pair: NetPair, inputs: Sequence[Array], seed: int) -> tuple[Contract, ...]:
@@ -31,16 +31,16 @@ def net_contracts(pair: NetPair, inputs: Sequence[Array], seed: int) -> tuple[Co
 
 
 def _op_contracts(
-    pair: OpPair, inputs: Sequence[Array], seed: int, plain: OpPair | None
+    pair: OpPair, inputs: Sequence[Array], seed: int, plain: OpPair
 ) -> Iterator[Contract]:
     values = dict(zip(pair.names, inputs))
-    outputs = yield from _call_contracts(pair.call(inputs), values, plain and plain.call(inputs))
+    outputs = yield from _call_contracts(pair.call(inputs), plain.call(inputs), values)
     if not pair.wrt:
         return
     dys = random_dys([outputs[name] for name in pair.outputs], seed)
     values |= outputs | {name + GRAD: dy for name, dy in zip(pair.outputs, dys)}
-    calls = pair.call(inputs, pair.wrt), plain and plain.call(inputs, pair.wrt)
-    gradients = yield from _call_contracts(calls[0], values, calls[1])
+    call, plain_call = pair.call(inputs, pair.wrt), plain.call(inputs, pair.wrt)
+    gradients = yield from _call_contracts(call, plain_call, values)
 
     names = [name + GRAD for name in pair.names]
     expected = [gradients.get(name) for name in names]
@@ -72,7 +72,7 @@ def _calling_contracts(
 
 
 def _call_contracts(
-    call: Call, values: Values, plain: Call | None
+    call: Call, plain: Call, values: Values
 ) -> Generator[Contract, None, dict[str, Array]]:
     """What a forward and a backward kernel both owe. Returns the kernel's results."""
     what = "backward" if call.op.is_grad else "forward"
@@ -101,7 +101,7 @@ def _call_contracts(
             buffer = values[donor].copy()
             found = difference(run(call, {writes[0]: buffer}, **{donor: buffer}), expected, writes)
             yield Contract("overwrites", found and f"writing over {donor} changes {found}")
-    if plain and call.kernel is not plain.kernel:
+    if call.kernel is not plain.kernel:
         found = difference(expected, run(plain), writes)
         yield Contract("same as plain", found and f"the fast {what} kernel changes {found}")
     return dict(zip(writes, expected))

@@ -15,7 +15,7 @@ from .contracts import results_of
 from .findings import END_TO_END, Check
 from .kernel_contracts import net_contracts
 from .operator import Plan, blaming, check_op, evidence, gradient_report, malformed_report
-from .pairs import NetPair, Values
+from .pairs import NetPair
 
 
 class NetCheck:
@@ -55,8 +55,8 @@ class NetCheck:
                 note = "skipped: an operator fails already"
                 yield [Check(END_TO_END, self.network.source, notes=(note,))]
             elif self.end_to_end:
-                pair = NetPair(self.network, specs, self.plan.settings.context())
-                yield [check_whole(pair, values, self.plan, joint=True)]
+                pair = NetPair(self.network, specs, self.plan.settings.context(), values)
+                yield [check_whole(pair, self.plan, joint=True)]
 
     def __len__(self) -> int:
         return len(self.ops) + self.end_to_end
@@ -75,9 +75,9 @@ class NetCheck:
             next(steps)
 
 
-def check_whole(pair: NetPair, values: Values, plan: Plan, *, joint: bool) -> Check:
+def check_whole(pair: NetPair, plan: Plan, *, joint: bool) -> Check:
     """Jointly for a net; input by input, and with the contracts, for a composite."""
-    inputs, check = [values[name] for name in pair.names], Check(END_TO_END, pair.network.source)
+    inputs, check = pair.inputs, Check(END_TO_END, pair.network.source)
     if not pair.wrt:
         return replace(check, notes=("no variable has a gradient",))
     with blaming(pair.network.source):
@@ -88,8 +88,9 @@ def check_whole(pair: NetPair, values: Values, plan: Plan, *, joint: bool) -> Ch
             report = gradient_report(pair, inputs, plan, joint=joint)
         except ResultError as error:
             contracts, report = (), malformed_report(error, pair)
-    check = replace(check, report=report, contracts=contracts, fast=pair.is_fast(inputs))
+    check = replace(check, report=report, contracts=contracts, fast=pair.is_fast)
     if check.failed:
+        values = dict(zip(pair.network.variables, inputs))
         return replace(check, evidence=evidence(pair.network, pair.specs, values))
     return check
 

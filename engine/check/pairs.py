@@ -4,7 +4,7 @@ Each is compiled once for each float type that it is called with.
 """
 
 import functools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -19,6 +19,7 @@ from ..network import Network
 from ..op import EMPTY, Arguments, Op
 
 Values = Mapping[str, Array]
+_HELD = "@HELD"
 
 
 class OpPair:
@@ -82,14 +83,38 @@ class OpPair:
 
 
 class NetPair:
-    """A network and its generated backward, compiled as `paddle-run` would compile them."""
+    """A network and its generated backward, compiled as `paddle-run` would compile them.
 
-    def __init__(self, network: Network, specs: Mapping[str, Spec], context: Context) -> None:
-        self.network, self.specs, self.context = network, specs, context
-        self.names, self.outputs = list(network.variables), network.starts
-        self._gradients = network.backward()
-        written = set(self._gradients.outputs)
-        self.wrt = tuple(k for k, name in enumerate(self.names) if name + GRAD in written)
+    A value that passes no gradient on, such as a `no_grad` one, is a constant to the backward. It
+    must be one to finite differences too, so its readers get it as a further input.
+    """
+
+    def __init__(
+        self, network: Network, specs: Mapping[str, Spec], context: Context, values: Values
+    ) -> None:
+        self.network, self.context, self.outputs = network, context, network.starts
+        ops, gradients = list(network.net.leaves()), network.backward()
+        written = set(gradients.outputs)
+        self.wrt = tuple(k for k, name in enumerate(network.variables) if name + GRAD in written)
+
+        self.specs = infer(ops, specs)
+        stopped = network.frozen.union(
+            name for op in ops for slot, name in op.output_entries() if not slot.has_gradient
+        )
+        moving = {*network.net.outputs, *(v for v in network.variables if v + GRAD in written)}
+
+        def is_held(slot: Slot, name: str) -> bool:
+            cut = name in stopped or not slot.has_gradient
+            return cut and slot.reads == "value" and name in moving and self.specs[name].is_float
+
+        held = dict.fromkeys(v for op in ops for s, v in op.input_entries() if is_held(s, v))
+        program = Program(ops, specs, held, context)
+        program.feed(values)
+        self.names = [*network.variables, *(name + _HELD for name in held)]
+        self.inputs = [*(values[name] for name in network.variables), *program.run().values()]
+        self.specs |= {name + _HELD: self.specs[name] for name in held}
+        self._ops = [_holding(op, is_held) for op in ops]
+        self._grad_ops = [_holding(op, is_held) for op in gradients.leaves()]
         self._program = functools.cache(self._compile)
 
     def forward(self, *inputs: Array) -> list[Array]:
@@ -99,8 +124,9 @@ class NetPair:
         results = self._run(arguments, backward=True)
         return [results.get(name + GRAD) for name in self.names]
 
-    def is_fast(self, inputs: Sequence[Array]) -> bool:
-        return any(call.kernel.device for call in self._program(_types(inputs), True).calls)
+    @property
+    def is_fast(self) -> bool:
+        return any(call.kernel.device for call in self._program(_types(self.inputs), True).calls)
 
     def _run(self, arguments: Sequence[Array], *, backward: bool) -> dict[str, Array]:
         program = self._program(_types(arguments[: len(self.names)]), backward)
@@ -108,13 +134,13 @@ class NetPair:
         return program.run()
 
     def _compile(self, types: tuple[Any, ...], backward: bool) -> Program:
-        inputs, ops = _retyped(self.specs, self.names, types), list(self.network.net.leaves())
+        inputs = _retyped(self.specs, self.names, types)
         if not backward:
-            return Program(ops, inputs, self.outputs, self.context)
-        specs = infer(ops, inputs)
+            return Program(self._ops, inputs, self.outputs, self.context)
+        specs = infer(self._ops, inputs)
         inputs |= {name + GRAD: specs[name] for name in self.outputs}
         keep = [self.names[position] + GRAD for position in self.wrt]
-        return Program([*ops, *self._gradients.leaves()], inputs, keep, self.context)
+        return Program(self._ops + self._grad_ops, inputs, keep, self.context)
 
 
 def run_call(call: Call, values: Values, buffers: Values | None = None) -> dict[str, Array]:
@@ -126,6 +152,16 @@ def run_call(call: Call, values: Values, buffers: Values | None = None) -> dict[
         scope |= buffers or {}
     call.bind(scope)()
     return {name: scope[name] for name in call.op.writes}
+
+
+def _holding(op: Op, is_held: Callable[[Slot, str], bool]) -> Op:
+    """A grad op's first slots are those of the forward's inputs, and only they change."""
+    slots = op.operator.inputs[: len((op.operator.forward or op.operator).inputs)]
+    renamed = {
+        slot.name: tuple(v + _HELD if is_held(slot, v) else v for v in op.input_slots[slot.name])
+        for slot in slots
+    }
+    return replace(op, input_slots={**op.input_slots, **renamed})
 
 
 def _after_slots(slots: Sequence[Slot], arguments: Arguments) -> Arguments:

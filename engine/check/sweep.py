@@ -20,9 +20,11 @@ from .operator import Plan
 from .variation import STRESSES, drawn_shapes, shrink, smaller_shapes
 
 _ATTEMPTS = 10
+_MAX_ELEMENTS = 1 << 19
+"""In all of a drawn case's inputs and outputs: enough to reach the fast kernels."""
 
 
-def sweep(
+def check_drawn(
     samples: Sequence[Case], count: int, plan: Plan, fixed_attrs: Collection[str] = ()
 ) -> Iterator[list[Check]]:
     """The checks of `count` drawn cases. The first failure is shrunk, and ends the sweep."""
@@ -79,7 +81,9 @@ def _reshaped(sample: Case, rng: np.random.Generator, fixed_attrs: Collection[st
                 attrs[name] = _varied(attrs.get(name, attribute.default), attribute.type, rng)
         shapes = drawn_shapes(sample.shapes, rng)
         with suppress(InputError):
-            case = fit(replace(sample, attrs=attrs), {0: shapes[0]}, fixed_attrs, shapes)
+            case = fit(
+                replace(sample, attrs=attrs), {0: shapes[0]}, fixed_attrs, shapes, _MAX_ELEMENTS
+            )
             return _resplit(case, rng)
     return sample
 
