@@ -85,13 +85,18 @@ def _varying(op: Op | NetOp, no_grad: Collection[str]) -> set[str]:
     return varying
 
 
+def _shared(a: Path, b: Path) -> int:
+    """How many nets down the two paths go together."""
+    return next((depth for depth, (i, j) in enumerate(zip(a, b)) if i != j), min(len(a), len(b)))
+
+
 class _Mirror:
     """Finds who writes each gradient, then builds the nets in reverse."""
 
     def __init__(self, root: Op | NetOp, varying: set[str], starts: list[str]) -> None:
         self.varying = varying
         self.supplied = set(starts)
-        self.active: set[Path] = set()
+        self.producers: dict[str, Path] = {}
         self.writers: defaultdict[str, list[Path]] = defaultdict(list)
         self._find_writers(root, ())
 
@@ -101,9 +106,10 @@ class _Mirror:
         for uid, name in enumerate(shared):
             paths = self.writers[name]
             parts = [f"{name}{GRAD}{RENAME}{uid}@{i}" for i in range(len(paths))]
-            # The sum follows the last writer, in the innermost net that holds the first too.
-            first, last = paths[0], paths[-1]
-            depth = next((d for d, (a, b) in enumerate(zip(first, last)) if a != b), len(last))
+            # The sum follows the last writer, in the innermost net that holds the first too. It
+            # goes deeper if that would put it after the grad op that reads it.
+            last = paths[-1]
+            depth = max(_shared(paths[0], last), _shared(self.producers.get(name, ()), last))
             self.sums[last[: depth + 1]].append(generated_op("add", parts, name + GRAD, "sum"))
             self.parts[name] = parts[::-1]
 
@@ -112,7 +118,7 @@ class _Mirror:
             for index, child in reversed(list(enumerate(op.ops))):
                 self._find_writers(child, (*path, index))
         elif self.supplied.intersection(op.writes):
-            self.active.add(path)
+            self.producers |= dict.fromkeys(op.writes, path)
             for name in _differentiable(op.input_entries()):
                 if name in self.varying:
                     self.writers[name].append(path)
@@ -124,7 +130,8 @@ class _Mirror:
 
     def _expand(self, op: Op | NetOp, path: Path) -> list[Op | NetOp]:
         if isinstance(op, Op):
-            return self._grad_ops(op) if path in self.active else [NetOp(name=op.name).seal()]
+            active = self.supplied.intersection(op.writes)
+            return self._grad_ops(op) if active else [NetOp(name=op.name).seal()]
         net = NetOp(name=op.name, type="net" if op.type == "net" else f"{op.type}_grad")
         for index, child in reversed(list(enumerate(op.ops))):
             for mirrored in (*self._expand(child, (*path, index)), *self.sums[*path, index]):

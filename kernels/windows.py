@@ -29,6 +29,11 @@ class Window:
         height, width = ((n + 2 * p - d * (k - 1) - 1) // s + 1 for n, k, s, p, d in parts)
         return height, width
 
+    @property
+    def padded(self) -> Pair:
+        (height, width), (top, left) = self.image, self.paddings
+        return height + 2 * top, width + 2 * left
+
     def require_fit(self) -> None:
         require(
             min(*self.positions, *self.size, *self.image) > 0,
@@ -38,8 +43,7 @@ class Window:
 
     def canvas(self, like: Array, fill: float, xp: ArrayModule) -> Array:
         """Padded images, as many as `like` has, all of one value."""
-        padded = (n + 2 * p for n, p in zip(self.image, self.paddings))
-        return xp.full((*like.shape[:2], *padded), fill, like.dtype)
+        return xp.full((*like.shape[:2], *self.padded), fill, like.dtype)
 
     def interior(self, padded: Array) -> Array:
         (top, left), (height, width) = self.paddings, self.image

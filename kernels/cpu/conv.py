@@ -1,0 +1,64 @@
+"""Convolution, with the images shared among threads."""
+
+import numpy as np
+
+from ..arrays import Array
+from ..ops.conv import conv2d
+from ..spec import Spec
+from ..windows import Pair, Window
+from . import winograd
+from .im2col import Im2col
+from .product import FLOPS_PER_ELEMENT
+from .threads import share
+
+
+def _method(
+    x: Array, filters: Array, strides: Pair, paddings: Pair, dilations: Pair, groups: int
+) -> Im2col | winograd.Winograd:
+    window = Window(x.shape[2:], filters.shape[2:], strides, paddings, dilations)
+    if winograd.applies(x.shape[1], len(filters), len(x), window, groups):
+        return winograd.Winograd(x, filters, window)
+    return Im2col(x, filters, window, groups)
+
+
+def _work(y: Array, filters: Array) -> int:
+    return int(y.size + y.size * filters[0].size // FLOPS_PER_ELEMENT)
+
+
+@conv2d.fast("cpu")
+def blocked_conv(
+    x: Array,
+    filters: Array,
+    bias: Array | None,
+    *,
+    strides: Pair,
+    paddings: Pair,
+    dilations: Pair,
+    groups: int,
+    out: Array,
+) -> None:
+    method = _method(x, filters, strides, paddings, dilations, groups)
+    share(method.forward, len(x), _work(out, filters), bias, out)
+
+
+@conv2d.fast_backward("cpu")
+def blocked_conv_grad(
+    x: Array,
+    filters: Array,
+    bias: Spec | None,
+    dy: Array,
+    *,
+    strides: Pair,
+    paddings: Pair,
+    dilations: Pair,
+    groups: int,
+    out: tuple[Array, Array, Array],
+) -> None:
+    dx, dfilters, dbias = out
+    if dx is not None or dfilters is not None:
+        method = _method(x, filters, strides, paddings, dilations, groups)
+        parts = share(method.backward, len(x), _work(dy, filters), dy, dx, dfilters is not None)
+        if dfilters is not None:
+            dfilters[...] = sum(parts).reshape(filters.shape)
+    if dbias is not None:
+        np.sum(dy, (0, 2, 3), out=dbias)

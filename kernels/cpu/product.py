@@ -1,0 +1,55 @@
+"""Large matrix products, shared among our threads."""
+
+import numpy as np
+
+from ..arrays import Array
+from ..ops.product import mul
+from ..spec import Spec
+from .threads import GRAIN, share
+
+FLOPS_PER_ELEMENT = 32
+"""Multiply-adds that BLAS does in the time that moving one element takes."""
+
+
+def _rows(a: Array, b: Array, out: Array, start: int, stop: int) -> None:
+    np.matmul(a[start:stop], b, out=out[start:stop])
+
+
+def _columns(a: Array, b: Array, out: Array, start: int, stop: int) -> None:
+    np.matmul(a, b[:, start:stop], out=out[:, start:stop])
+
+
+def _inner(a: Array, b: Array, start: int, stop: int) -> Array:
+    return a[:, start:stop] @ b[start:stop]
+
+
+def product(a: Array, b: Array, out: Array) -> None:
+    """Cut along the longest axis, so that what every thread must pack is the smallest operand."""
+    (rows, inner), columns = a.shape, b.shape[1]
+    work = rows * inner * columns // FLOPS_PER_ELEMENT
+    if inner > 4 * max(rows, columns):
+        first, *others = share(_inner, inner, work, a, b)
+        out[...] = sum(others, first)
+    elif rows >= columns:
+        share(_rows, rows, work, a, b, out)
+    else:
+        share(_columns, columns, work, a, b, out)
+
+
+def _is_large(x: Spec, y: Spec, *_dout: Spec) -> bool:
+    return x.shape[0] * y.size // FLOPS_PER_ELEMENT >= 2 * GRAIN
+
+
+@mul.fast("cpu", when=_is_large)
+def shared_mul(x: Array, y: Array, *, out: Array) -> None:
+    product(x.reshape(len(x), len(y)), y, out)
+
+
+@mul.fast_backward("cpu", when=_is_large)
+def shared_mul_grad(x: Array, y: Array, dout: Array, *, out: tuple[Array, Array]) -> None:
+    dx, dy = out
+    flat = len(x), len(y)
+    if dx is not None:
+        product(dout, y.T, dx.reshape(flat))
+    if dy is not None:
+        product(x.reshape(flat).T, dout, dy)

@@ -1,0 +1,30 @@
+"""The mean, shared among threads."""
+
+from ..arrays import Array
+from ..ops.reduction import mean
+from ..spec import Spec
+from .jit import compiled
+from .threads import share
+
+
+@compiled
+def _sum(x: Array, start: int, stop: int) -> float:
+    total, xs = 0.0, x[start:stop]
+    for i in range(len(xs)):
+        total += xs[i]
+    return total
+
+
+@compiled
+def _fill(x: Array, value: float, start: int, stop: int) -> None:
+    x[start:stop] = value
+
+
+@mean.fast("cpu")
+def shared_mean(x: Array, *, out: Array) -> None:
+    out[0] = sum(share(_sum, x.size, x.size, x.ravel())) / x.size
+
+
+@mean.fast_backward("cpu")
+def shared_mean_grad(x: Spec, dy: Array, *, out: Array) -> None:
+    share(_fill, out.size, out.size, out.ravel(), dy.item() / out.size)
