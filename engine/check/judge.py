@@ -13,11 +13,9 @@ from .reductions import count, ratio
 from .report import InputReport, Verdict
 from .singular import kink_fault
 from .subject import Point, Site
-from .survey import Survey, nearby, survey
+from .survey import COARSEST, Survey, nearby, survey
 from .witness import Fault
 
-COARSEST = 0.1
-"""A run that could not have seen this error in the whole gradient is inconclusive."""
 GOAL = 1e-4
 NEARBY = "checked at a nearby point"
 
@@ -146,6 +144,11 @@ def _notes(result: Survey) -> list[str]:
     notes = [f"left out {what}: {number:,}" for what, number in left_out.items() if number]
     if result.is_flat and not result.fault:
         notes.append("the gradient is zero, and so is the slope")
+    elif result.hidden_rounding:
+        notes.append(
+            f"forward rounds to about {result.hidden_rounding:.0e} inside, more than "
+            f"{site.point.precision.name} does (a narrower type, TF32 or cancellation)"
+        )
     elif result.rough >= 1e-3:
         share = round(100 * result.rough, 0 if result.rough > 0.1 else 1)
         notes.append(f"about {share:g}% of the outputs that move meet a kink or a jump")

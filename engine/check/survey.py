@@ -16,6 +16,9 @@ from .singular import non_finite_fault
 from .subject import Site
 from .witness import SMALLEST_FAULT, Fault, Rounding, investigate
 
+COARSEST = 0.1
+"""A run that could not have seen this error in the whole gradient is inconclusive."""
+
 Draw = Callable[[Site, np.random.Generator], Array]
 
 STANDARD: tuple[Draw, ...] = (directions.relative, directions.broad, directions.tied)
@@ -34,6 +37,8 @@ class Survey:
     abs_error: float = 0.0
     rel_error: float = 0.0
     rough: float = 0.0
+    hidden_rounding: float = 0.0
+    """The outputs' relative noise, where it is far more than their type explains."""
     coarse: bool = False
     """Some direction had no good step."""
     flat: list[bool] = field(default_factory=list)
@@ -79,11 +84,14 @@ class Survey:
         self.flat.append(is_flat(self.site, found))
         self.rough = max(self.rough, found.rough)
         self.coarse |= found.blur > SHARP
+        longer = found.blur < COARSEST and found.step > 5 * natural_step(self.site)
+        if longer and found.noise > 1e3 * self.site.point.precision.eps:
+            self.hidden_rounding = min(self.hidden_rounding or 1, found.noise)
         seen = found.tolerance + abs(found.residual)
         if found.analytic:
             self.factor = min(self.factor, ratio(seen, abs(found.analytic)))
             self.element = min(self.element, ratio(seen, found.typical))
-        if found.blur < 0.1:
+        if found.blur < COARSEST:
             self.abs_error = max(self.abs_error, abs(found.residual) / norm(direction))
             self.rel_error = max(self.rel_error, ratio(abs(found.residual), found.size))
 

@@ -56,7 +56,9 @@ def investigate(
     elements = _narrow(site, direction, mismatch)
     part = directions.only(direction, site, elements)
     found = measure(site, part, mismatch.step, mismatch.noise)
-    if not found.disagrees or second_opinion(site, part, found) is not found:
+    if not found.disagrees or not _holds_at_a_shorter_step(site, part, found):
+        return None
+    if second_opinion(site, part, found) is not found:
         return None
     # An element far smaller than the others may be what cancellation left of them.
     usual = quantile(site.gradient, 0.5) * float(abs(part).max()) * float(abs(found.dy).max())
@@ -115,6 +117,13 @@ def _other_parts(site: Site, elements: Array) -> Iterator[Array]:
         yield from (site.xp.sort(order[cut:]), site.xp.sort(order[:-cut]))
 
 
+def _holds_at_a_shorter_step(site: Site, direction: Array, found: Comparison) -> bool:
+    """A jump's mismatch grows there, and that of kinks nearby shrinks."""
+    slopes = slopes_along(site, direction, found.step / 2.5)
+    closer = compare(site, direction, slopes, found.dy, found.noise)
+    return 0.4 < closer.residual / found.residual < 1.8
+
+
 def _repeated(
     site: Site, direction: Array, found: Comparison, held: Array, rng: np.random.Generator
 ) -> Comparison:
@@ -131,11 +140,10 @@ def _repeated(
 
 
 def _repeats(found: Comparison, again: Sequence[Comparison]) -> bool:
-    residual = statistics.median(other.residual for other in again)
-    alike = sum(abs(other.residual - residual) < abs(residual) / 2 for other in (found, *again))
-    tolerance = statistics.median(other.tolerance for other in again)
-    smooth = sum(_is_as_smooth(other, found) for other in again) > REPEATS / 2
-    return alike >= REPEATS and abs(residual) > tolerance and smooth
+    alike = sum(0.5 < other.residual / found.residual < 1.5 for other in again)
+    smooth = sum(_is_as_smooth(other, found) for other in again)
+    clear = statistics.median(other.significance for other in again) > 1
+    return clear and min(alike, smooth) >= REPEATS - 1
 
 
 def _only_here(found: Comparison, again: Sequence[Comparison]) -> bool:

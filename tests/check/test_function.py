@@ -7,6 +7,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
+from awkward_cases import tf32_matmul
 from gradient_cases import bf16, relu, scaled, tanh_grad
 
 from paddle_netop.engine.check.function import check_arrays, gradcheck
@@ -162,6 +163,14 @@ def test_bfloat16_carried_in_float32(factor, verdict):
         precision=BFLOAT16,
     )
     assert (report.verdict, report.inputs[0].dtype) == (verdict, "bfloat16")
+
+
+def test_rounding_inside_forward_is_noticed():
+    inputs, forward, backward, _ = tf32_matmul(np.random.default_rng(0))
+    report = check_arrays(lambda *xs: [forward(*xs)], inputs, backward, widen=False)
+    assert report
+    assert "TF32" in str(report)
+    assert "TF32" not in str(check_arrays(tanh, [X.astype(np.float32)], tanh_grad, widen=False))
 
 
 def test_only_the_chosen_inputs_are_checked():
