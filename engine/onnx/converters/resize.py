@@ -1,0 +1,99 @@
+"""Resize, as weighted sums of the neighbours along one axis after another."""
+
+import functools
+import operator
+
+import numpy as np
+
+from ....kernels.arrays import Array
+from ....kernels.errors import require
+from ..builder import Tensor
+from .registry import axes_of, converts, ints, require_choice
+
+_ROUNDINGS = {
+    "round_prefer_floor": lambda place: np.ceil(place - 0.5),
+    "round_prefer_ceil": lambda place: np.floor(place + 0.5),
+    "floor": np.floor,
+    "ceil": np.ceil,
+}
+
+
+@converts("Resize")
+def resize(
+    x: Tensor,
+    roi: Tensor | None = None,
+    scales: Tensor | None = None,
+    sizes: Tensor | None = None,
+    *,
+    mode: str = "nearest",
+    coordinate_transformation_mode: str = "half_pixel",
+    nearest_mode: str = "round_prefer_floor",
+    cubic_coeff_a: float = -0.75,
+    axes: list[int] | None = None,
+    keep_aspect_ratio_policy: str = "stretch",
+    antialias: int = 0,
+    exclude_outside: int = 0,
+    extrapolation_value: float = 0.0,
+) -> Tensor:
+    """`roi` and `extrapolation_value` concern only tf_crop_and_resize."""
+    require_choice("mode", mode, ("nearest", "linear", "cubic"))
+    require_choice("nearest_mode", nearest_mode, _ROUNDINGS)
+    require_choice("keep_aspect_ratio_policy", keep_aspect_ratio_policy, ("stretch",))
+    require(not antialias, "antialias is not supported")
+    require(x.is_float or mode == "nearest", f"mode {mode!r} on integers is not supported")
+    require(x.spec.size, f"cannot resize the empty shape {x.spec}")
+    resized = axes_of(x, axes or range(x.ndim))
+    old = np.array([x.shape[axis] for axis in resized])
+    target = np.array(ints(sizes)) if sizes and sizes.spec.size else None
+    factors = scales.known().astype(float) if scales and target is None else target
+    require(
+        factors is not None
+        and factors.shape == old.shape
+        and (factors > 0).all()
+        and (factors < 2**31).all(),
+        "needs a positive scale or size for each axis",
+    )
+    factors = factors if target is None else target / old
+    new = (old * factors).astype(np.int64) if target is None else target
+
+    for axis, size, count, factor in zip(resized, old, new, factors):
+        places = _source_places(coordinate_transformation_mode, size, count, factor)
+        if np.array_equal(places, np.arange(size)):
+            continue
+        if mode == "nearest":
+            x = x.take(_ROUNDINGS[nearest_mode](places).clip(0, size - 1), axis)
+            continue
+        taps = np.floor(places) + np.array([0, 1] if mode == "linear" else [-1, 0, 1, 2])[:, None]
+        distance = abs(taps - places)
+        weights = 1 - distance if mode == "linear" else _cubic(distance, cubic_coeff_a)
+        if exclude_outside:
+            weights *= (taps >= 0) & (taps < size)
+            weights /= weights.sum(0)
+        along = count, *[1] * (x.ndim - axis - 1)
+        terms = [
+            x.take(t.clip(0, size - 1), axis) * w.reshape(along) for t, w in zip(taps, weights)
+        ]
+        x = functools.reduce(operator.add, terms)
+    return x
+
+
+def _source_places(transformation: str, size: int, count: int, factor: float) -> Array:
+    """Where on the old axis each new index lies."""
+    index = np.arange(count)
+    centred = (index + 0.5) / factor - 0.5
+    places = {
+        "half_pixel": centred,
+        "half_pixel_symmetric": centred + size / 2 * (1 - count / (size * factor)),
+        "pytorch_half_pixel": centred if count > 1 else index,
+        "align_corners": index * (size - 1) / max(count - 1, 1),
+        "asymmetric": index / factor,
+    }
+    require_choice("coordinate_transformation_mode", transformation, places)
+    return places[transformation]
+
+
+def _cubic(distance: Array, a: float) -> Array:
+    """Keys' kernel."""
+    near = ((a + 2) * distance - (a + 3)) * distance**2 + 1
+    far = a * (((distance - 5) * distance + 8) * distance - 4)
+    return np.where(distance <= 1, near, far)
