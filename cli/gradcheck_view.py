@@ -1,6 +1,7 @@
 """A check's report. A short one shows every row; a long one, the failures and a summary."""
 
 import json
+import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -9,7 +10,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from ..engine.check.findings import SKIPPED, Check
+from ..engine.check.findings import SKIPPED, Check, verdict_on
 from ..engine.check.report import ErrorMap, InputReport, Resolution, Verdict
 from .terminal import Terminal, shape_text, table, text
 
@@ -23,7 +24,8 @@ _STYLES: dict[str, str] = {
 }
 _FIGURES = {"abs error": 11, "rel error": 11, "resolution": 13, "verdict": 12}
 """The columns after the input and its shape, and their widths."""
-_LEGEND = "resolution: the smallest error that would show, in all / in one element"
+_MARKS = {"█": "wrong", "▒": "slightly wrong", "·": "right", "?": "not measured"}
+_LEGEND = "resolution: the least error that would show, in the whole gradient/one element"
 
 
 def show_checks(
@@ -156,7 +158,7 @@ def _explanation(check: Check, of_net: bool) -> Iterator[RenderableType]:
         ]
         yield from (_indented(text(fact), 4) for fact in facts)
         yield from (_indented(text(note, "dim"), 4) for note in row.notes)
-        if row.diagnosis and row.diagnosis.error_map:
+        if row.diagnosis and row.diagnosis.error_map and math.prod(row.shape) > 1:
             yield _indented(_error_map(row.diagnosis.error_map), 4)
     for contract in check.broken:
         yield _indented(text(contract.name, "bold") + text(f": {contract.problem}"))
@@ -164,23 +166,28 @@ def _explanation(check: Check, of_net: bool) -> Iterator[RenderableType]:
 
 
 def _error_map(errors: ErrorMap) -> Table:
-    """Each row starts with the first row of the tensor that it covers."""
-
-    def cell(error: float | None) -> Text:
-        if not error:
-            return text("? " if error is None else "· ", "dim")
-        return text("█ " if error > 0.3 else "▒ ", "red")
-
-    legend = ["█ wrong", "▒ slightly wrong", "· right", "? not measured"]
-    drawn = [Text().join(map(cell, row)) for row in errors.cells]
-    shown = [entry for entry in legend if any(entry[0] in row.plain for row in drawn)]
+    """The tensor as a matrix, in blocks. Each line says the first row that it covers."""
+    count, last = len(errors.cells[0]), str(errors.column_edges[-1] - 1)
+    width = min(4, max(2, 32 // count))
+    lines = [[_cell(error) for error in row] for row in errors.cells]
     grid = Table.grid(padding=(0, 1))
     grid.add_column(justify="right", style="dim")
     grid.add_column()
-    for first, row in zip(errors.row_edges, drawn):
-        grid.add_row(f"row {first}", row)
-    grid.add_row("", text(f"{errors.column_edges[-1]} columns; {', '.join(shown)}", "dim"))
+    grid.add_row("column", text("0" + f" {last}".rjust(count * width - 2) * (count > 1), "dim"))
+    for first, marks in zip(errors.row_edges, lines):
+        cells = (
+            text(mark * (width - 1), "red" if "wrong" in _MARKS[mark] else "dim") for mark in marks
+        )
+        grid.add_row(f"row {first}", Text(" ").join(cells))
+    used = [
+        f"{mark} {sense}" for mark, sense in _MARKS.items() if any(mark in row for row in lines)
+    ]
+    grid.add_row("", text("   ".join(used), "dim"))
     return grid
+
+
+def _cell(error: float | None) -> str:
+    return "?" if error is None else "█" if error > 0.3 else "▒" if error else "·"
 
 
 def _summary(checks: Sequence[Check]) -> Table:
@@ -190,7 +197,9 @@ def _summary(checks: Sequence[Check]) -> Table:
         by_type.setdefault(check.type, []).append(check)
     grid = table(["operator"], ["checks", "rel error", "resolution"])
     grid.add_column("verdict")
-    for kind, group in by_type.items():
+    for kind, group in sorted(
+        by_type.items(), key=lambda item: verdict_on(item[1]) != Verdict.FAIL
+    ):
         rows = [row for check in group for row in _inputs(check)]
         seen = [row.resolution for row in rows if row.resolution]
         coarsest = seen and Resolution(max(r.factor for r in seen), max(r.element for r in seen))

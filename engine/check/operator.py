@@ -131,6 +131,9 @@ def _checked(
         frozen = tuple(name for k, name in enumerate(pair.names) if k not in pair.wrt)
         network = Network(check.type, {}, NetOp([pair.op]).seal(), no_grad=frozen)
         return replace(check, evidence=evidence(network, pair.specs, dict(zip(pair.names, inputs))))
+    if pair.lacks_backward:
+        reason = "it has no backward; declare one, or mark its inputs differentiable=False"
+        return replace(check, report=Report(Verdict.INCONCLUSIVE, (), reason))
     return check if pair.wrt else replace(check, notes=("no gradient",))
 
 

@@ -42,11 +42,13 @@ class OpPair:
             for slot, name in self.op.output_entries()
             if slot.has_gradient and self.specs[name].is_float
         ]
-        self.wrt = tuple(
+        positions = tuple(
             position
             for position, (slot, name) in enumerate(op.input_entries())
-            if op.operator.grad and self.outputs and slot.has_gradient and name in wanted
+            if self.outputs and slot.has_gradient and name in wanted
         )
+        self.wrt = positions if op.operator.grad else ()
+        self.lacks_backward = positions != self.wrt
         self._call = functools.cache(self._compile)
 
     def forward(self, *inputs: Array) -> list[Array]:

@@ -98,9 +98,14 @@ def test_require_makes_a_coarser_pass_inconclusive(cli):
 
 def test_an_operator_without_a_backward_is_no_pass(cli):
     plugin = written("mine.py", PLUGIN.partition("@mine.backward")[0], "x")
-    result = cli("paddle-gradcheck op mine --plugin", plugin)
+    result = cli("paddle-gradcheck op tanh mine --plugin", plugin)
     assert result.status == 3
-    assert "no gradient" in result.out
+    assert "it has no backward" in result.out
+
+
+def test_an_operator_that_needs_no_backward_neither_passes_nor_spoils_a_pass(cli):
+    assert cli("paddle-gradcheck op argmax").status == 3
+    assert cli("paddle-gradcheck op argmax tanh").status == 0
 
 
 def test_a_long_report_leads_with_failures_and_sums_up_by_type(cli):
