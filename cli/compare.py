@@ -53,7 +53,8 @@ def run_comparison(
         for network in networks:
             comparisons.append(compare(network, feed, settings, devices))
             advance()
-    for note in dict.fromkeys(n for source in (*devices, *comparisons) for n in source.notes):
+    notes = [*devices[0].notes, *devices[1].notes, *(n for c in comparisons for n in c.notes)]
+    for note in dict.fromkeys(notes):
         terminal.note(note)
 
     first = next((c for c in comparisons if c.first_divergence), None)

@@ -135,8 +135,11 @@ def _scale(array: Array) -> float:
 
 
 def _in_other_precision(specs: Mapping[str, Spec]) -> dict[str, Spec]:
-    other = {"float32": np.dtype(np.float64), "float64": np.dtype(np.float32)}
-    return {name: replace(s, dtype=other.get(s.dtype.name, s.dtype)) for name, s in specs.items()}
+    other = {"float32": "float64", "float64": "float32"}
+    return {
+        name: replace(spec, dtype=np.dtype(other.get(spec.dtype.name, spec.dtype.name)))
+        for name, spec in specs.items()
+    }
 
 
 def _rounding(expected: Array, twin: Array) -> float:

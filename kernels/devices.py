@@ -1,5 +1,6 @@
 """Where tensors live and kernels run."""
 
+import functools
 import os
 import re
 from dataclasses import dataclass
@@ -67,7 +68,8 @@ def open_device(name: str) -> Device:
         raise InputError(f"unknown device {name!r}; the choices are cpu, gpu and gpu:N")
     gpus, index = _gpus(), int(match[1] or 0)
     require(index < len(gpus), f"no gpu:{index}: the GPUs here are {', '.join(map(str, gpus))}")
-    _try_out(gpus[index])
+    _try_out_once(gpus[index])
+    gpus[index].use()
     return gpus[index]
 
 
@@ -103,6 +105,9 @@ def _try_out(device: Device) -> None:
         device.synchronize()
     except Exception as error:  # the driver, the compiler and the loader share no error type
         raise InputError(f"{device} cannot run a kernel: {' '.join(str(error).split())}") from None
+
+
+_try_out_once = functools.cache(_try_out)
 
 
 def _listing(device: Device) -> Listing:

@@ -9,8 +9,9 @@ template <Index RUN, class Term> __device__ void sum_by_channel(Index terms, Out
   Index channel = blockIdx.x * LANES + threadIdx.x % LANES;
   T sum = 0;
   if (channel < CHANNELS) {
+    Index worker = blockIdx.y * WORKERS + threadIdx.x / LANES;
 #pragma unroll 4
-    for (Index k = blockIdx.y * WORKERS + threadIdx.x / LANES; k < terms; k += gridDim.y * WORKERS) {
+    for (Index k = worker; k < terms; k += gridDim.y * WORKERS) {
       Index outer = k, inner = peel<RUN>(outer);
       sum += term((outer * CHANNELS + channel) * RUN + inner, outer, channel);
     }

@@ -8,10 +8,11 @@ KERNEL context(Index count, Out out, In x, In padding, Ids offsets, Ids owner) {
   if (i >= count) return;
   Index column = peel<WIDTH>(row), block = peel<LENGTH>(row), source = row + START + block;
   Index first = offsets[owner[row]], end = offsets[owner[row] + 1];
+  Index overhang = source - (source < first ? first : end);
   if (first <= source && source < end)
     out[i] = x[source * WIDTH + column];
   else
-    out[i] = padding ? padding[(BEFORE + source - (source < first ? first : end)) * WIDTH + column] : 0;
+    out[i] = padding ? padding[(BEFORE + overhang) * WIDTH + column] : 0;
 }
 
 // The sum of the blocks that the rows from first to end copied from this row, real or padding.

@@ -22,7 +22,8 @@ KERNEL layer_norm(Index rows, In x, In scale, In bias, Out y, double epsilon) {
 }
 
 // The scale's gradient is the sum of `dscale_terms` over the rows. Either output may be null.
-KERNEL layer_norm_grad(Index rows, In x, In scale, In dy, Out dx, Out dscale_terms, double epsilon) {
+KERNEL layer_norm_grad(Index rows, In x, In scale, In dy, Out dx, Out dscale_terms,
+                       double epsilon) {
   Row row(rows);
   Moments moments(row, x, epsilon);
   auto dnormal = [=](Index i) { return scale ? dy[i] * scale[i - row.number * WIDTH] : dy[i]; };

@@ -28,7 +28,7 @@ _WAITING = {
     *("sliding_window_view", "unique", "unravel_index"),
 }
 _NEED_NO_ARRAY = {"arange", "empty", "eye", "full", "identity", "indices", "linspace", "ones"}
-_NEED_NO_ARRAY |= {"zeros", "tri", "random", "standard_normal", "integers", "uniform"}
+_NEED_NO_ARRAY |= {"zeros", "tri", "einsum", "random", "standard_normal", "integers", "uniform"}
 _ATOMIC = {"add": "ilILefd", "subtract": "iI", "maximum": "ilILfd", "minimum": "ilILfd"}
 _shuffler = np.random.default_rng(0)
 
@@ -73,8 +73,8 @@ def _checked(name, theirs, ours, *, skip=0):
     def call(*args, **kwargs):
         signature_of(theirs).bind(*[None] * skip, *args, **kwargs)
         given = [*args, *kwargs.values()]
-        entries = (e for v in given for e in (v if type(v) in (list, tuple) else [v]))
-        if name not in _NEED_NO_ARRAY and not any(isinstance(e, ndarray) for e in entries):
+        arrays = given[0] if given and type(given[0]) in (list, tuple) else given[:1]
+        if name not in _NEED_NO_ARRAY and not all(isinstance(a, ndarray) for a in arrays):
             raise TypeError(f"cupy.{name} needs an array on the device")
         by_counts = name == "repeat" and isinstance(given[1], ndarray)
         if name in _WAITING or by_counts or (name == "where" and len(given) == 1):
