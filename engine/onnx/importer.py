@@ -36,8 +36,9 @@ Scope = MutableMapping[str, Tensor]
 def convert_model(
     model: onnx.ModelProto, path: Path, shapes: Mapping[str, Shape], batch: int | None
 ) -> Network:
-    graph, opset = model.graph, reader.opset_of(model)
+    graph = model.graph
     _require_supported(graph)
+    opset = reader.opset_of(model)
     initialized = {tensor.name for tensor in graph.initializer}
     inputs = [entry for entry in graph.input if entry.name not in initialized]
     outputs = [entry.name for entry in graph.output]
@@ -65,7 +66,9 @@ def convert_model(
         variables[name] = Variable(tensor.shape, dtype=type_name, range=within)
     no_grad = tuple(name for name, v in held.items() if v.is_float and not v.parameter)
     net = NetOp(ops).seal()
-    return Network(str(path), variables | held, net, None, no_grad, graph.name, imported=True)
+    return Network(
+        str(path), variables | held, net, no_grad=no_grad, name=graph.name, imported=True
+    )
 
 
 def _require_supported(graph: onnx.GraphProto) -> None:
@@ -87,9 +90,9 @@ class _Walker:
         for tensor in graph.initializer:
             scope[tensor.name] = self._initializer(tensor, tensor.name)
         outputs = {entry.name for entry in graph.output}
-        written = {name for node in graph.node for name in node.output}
-        for name in sorted(outputs - written):
-            raise InputError(f"output {name!r} is not computed by any node")
+        written = {name for node in graph.node for name in node.output if name}
+        for entry in graph.output:
+            require(entry.name in written, f"output {entry.name!r} is not computed by any node")
         read = {name for node in reader.all_nodes(graph) for name in node.input}
 
         for index, node in enumerate(graph.node):
@@ -98,11 +101,10 @@ class _Walker:
             with located(label(f"node {index}", node.op_type, node.name)):
                 results = self._node(node, scope)
                 fresh = {name for op in self.builder.ops[first_op:] for name in op.writes}
-                used = {name for op in self.builder.ops[first_op:] for name in op.reads}
                 renames: dict[str, str] = {}
                 for name, tensor in results.items():
                     # A network's results are what nothing reads, so such an output is a copy.
-                    if name in outputs and (name in read or tensor.name in used):
+                    if name in outputs and name in read:
                         self.builder.named(tensor, name, computed=True)
                         scope[name] = tensor
                     elif tensor.name in fresh and len(results) == 1:

@@ -29,10 +29,8 @@ def input_shapes(
             dims = declared[entry.name] = _dimensions(entry)
             if shape is not None:
                 fits = all(isinstance(dim, str) or dim == n for dim, n in zip(dims, shape))
-                require(
-                    fits and len(dims) == len(shape),
-                    f"has shape {list(shape)}, but the model declares [{', '.join(map(str, dims))}]",
-                )
+                problem = f"has shape {list(shape)}, but the model declares {dims}"
+                require(fits and len(dims) == len(shape), problem)
                 sizes = {dim: n for dim, n in zip(dims, shape) if isinstance(dim, str)} | sizes
     problems.raise_any()
 

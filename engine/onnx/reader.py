@@ -45,6 +45,8 @@ def opset_of(model: onnx.ModelProto) -> int:
     versions = [entry.version for entry in model.opset_import if entry.domain in STANDARD_DOMAINS]
     require(versions, "names no opset of the standard ONNX operators")
     opset, installed = versions[0], onnx.defs.onnx_opset_version()
+    if opset < FIRST_OPSET and all(_unchanged(n.op_type, opset) for n in all_nodes(model.graph)):
+        return FIRST_OPSET
     require(
         FIRST_OPSET <= opset <= LAST_OPSET,
         f"has opset {opset}, but only {FIRST_OPSET} to {LAST_OPSET} are supported; "
@@ -87,6 +89,12 @@ def all_nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
 
 def first_line(error: Exception) -> str:
     return str(error).strip().partition("\n")[0]
+
+
+def _unchanged(kind: str, opset: int) -> bool:
+    """Whether an operator of this old opset still means the same in FIRST_OPSET."""
+    defs = onnx.defs
+    return defs.has(kind, FIRST_OPSET) and defs.get_schema(kind, FIRST_OPSET).since_version <= opset
 
 
 def _texts(message: Message) -> Iterator[str | bytes]:

@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -102,26 +101,22 @@ def dropout(
 
 @converts("Softmax")
 def softmax(x: Tensor, *, axis: int | None = None, opset: int) -> Tensor:
-    return _along(x, axis, opset, lambda rows: rows.op("softmax"))
+    return _along(x, axis, opset, "softmax")
 
 
 @converts("LogSoftmax")
 def log_softmax(x: Tensor, *, axis: int | None = None, opset: int) -> Tensor:
-    def of_rows(rows: Tensor) -> Tensor:
-        shifted = rows - rows.op("reduce_max", axes=[-1], keep_dims=True)
-        return shifted - shifted.op("exp").op("reduce_sum", axes=[-1], keep_dims=True).op("log")
-
-    return _along(x, axis, opset, of_rows)
+    return _along(x, axis, opset, "log_softmax")
 
 
-def _along(x: Tensor, axis: int | None, opset: int, rowwise: Callable[[Tensor], Tensor]) -> Tensor:
+def _along(x: Tensor, axis: int | None, opset: int, rowwise: str) -> Tensor:
     if opset < 13:  # all axes from `axis` on count as one
         axis = x.spec.axis(1 if axis is None else axis)
-        return rowwise(x.reshape(*x.shape[:axis], math.prod(x.shape[axis:]))).reshape(*x.shape)
+        return x.reshape(*x.shape[:axis], math.prod(x.shape[axis:])).op(rowwise).reshape(*x.shape)
     order = list(range(x.ndim))
     axis = x.spec.axis(-1 if axis is None else axis)
     order[axis], order[-1] = order[-1], order[axis]
-    return rowwise(x.transpose(*order)).transpose(*order)
+    return x.transpose(*order).op(rowwise).transpose(*order)
 
 
 def _positive(x: Tensor) -> Tensor:

@@ -18,7 +18,6 @@ CONVERTERS.update(
     Div=lambda a, b: a / b,
     Neg=lambda x: -x,
     Reciprocal=lambda x: x.like(1) / x,
-    Abs=lambda x: x.op("abs") if x.is_float else maximum(x, -x),
     Sum=lambda *xs: functools.reduce(operator.add, xs),
     Mean=lambda *xs: functools.reduce(operator.add, xs) / len(xs),
     MatMul=lambda a, b: a.op("matmul", b),
@@ -34,6 +33,11 @@ CONVERTERS.update(
     Xor=lambda a, b: a.compare("not_equal", b),
     Where=lambda condition, x, y: condition.op("where", x, y),
 )
+
+
+@converts("Abs")
+def absolute(x: Tensor) -> Tensor:
+    return x.op("abs") if x.is_float else x.compare("less", 0).op("where", -x, x)
 
 
 @converts("Max")

@@ -171,6 +171,7 @@ def _pool(
     storage_order: int = 0,
 ) -> Tensor:
     """`storage_order` concerns only MaxPool's indices."""
+    require(x.is_float, "pooling integers is not supported")
     sweeps = _sweeps(x, kernel_shape, strides, dilations, pads, auto_pad)
     sweeps = [_auto_padded(sweep, auto_pad) for sweep in sweeps]
     ceil_mode = ceil_mode and auto_pad == "NOTSET"
@@ -202,6 +203,10 @@ def _pool_axis(
     inside = (places >= 0) & (places < sweep.size)
     counted = places < sweep.size + sweep.after if count_include_pad else inside
     require(counted.any(1).all(), "a window that covers only padding is not supported")
+    require(  # ONNX's reference counts the overhang, and ONNX Runtime does not
+        sweep.dilation == 1 or not count_include_pad or counted.all(),
+        "count_include_pad with a dilated window that ceil_mode adds is not supported",
+    )
     if pool_type == "max":  # in place of padding, the window's first value is seen once more
         first = np.take_along_axis(places, inside.argmax(1, keepdims=True), 1)
         return x.take(np.where(inside, places, first), axis).op("reduce_max", axes=[axis + 1])

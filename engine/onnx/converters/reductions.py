@@ -14,6 +14,10 @@ def _reduce(reduction: str, x: Tensor, axes: list[int], keep_dims: bool) -> Tens
         return x
     if not x.is_float:
         require(reduction != "mean", "the mean of integers is not supported")
+        require(
+            reduction in ("sum", "prod") or all(x.shape[axis] for axis in axes),
+            f"the {reduction} of no integers is not supported",
+        )
         kept = x.op("integer_reduce", reduction=reduction, axes=axes).cast(x.dtype)
         return kept if keep_dims else _without(kept, axes)
     if reduction == "min":
