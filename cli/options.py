@@ -96,6 +96,8 @@ def computing(callback: Callback) -> Callback:
     def with_settings(*args: Any, device: str, **arguments: Any) -> Any:
         names = arguments.keys() & {"dtype", "seed", "shapes", "kernels", "batch", "optimize"}
         settings = Settings(open_device(device), **{name: arguments.pop(name) for name in names})
+        for note in settings.device.notes:
+            click.get_current_context().obj.note(note)
         return callback(*args, settings=settings, **arguments)
 
     return with_settings

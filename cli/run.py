@@ -18,6 +18,7 @@ from ..engine.summary import summarize
 from ..kernels.arrays import is_finite
 from . import options
 from .describe import describe
+from .devices import list_devices_option
 from .entry import Command, execute
 from .run_view import show_run
 from .terminal import Terminal
@@ -61,6 +62,7 @@ Examples:
     help="Show an operator's slots, attributes and formula, or list them all.",
 )
 @click.option("--schema", is_flag=True, help="Print the JSON Schema of network files.")
+@list_devices_option
 @options.computing
 @options.common
 def command(

@@ -74,7 +74,7 @@ def describe(op: Op | NetOp) -> dict[str, Any]:
 def _create(description: Any, place: str, depth: int) -> Op | NetOp:
     is_net = isinstance(description, Mapping) and description.get("type") == "net"
     with located(place or "op"):
-        require(depth <= MAX_DEPTH, f"nets may be nested at most {MAX_DEPTH} deep")
+        require(depth <= MAX_DEPTH or not is_net, f"nets may be nested at most {MAX_DEPTH} deep")
         entry = read_entry(description, NetEntry if is_net else OpEntry)
         declared = None if is_net else registry.find(entry.type)
     if declared is None:

@@ -46,7 +46,8 @@ def require_writable(path: Path) -> None:
 def save_tensors(path: Path, tensors: Mapping[str, Array]) -> None:
     """Write an .npz. `np.savez` would take tensors named `file` or `allow_pickle` as options."""
     for name in tensors:
-        require("\0" not in name, f"{path}: an archive cannot hold the name {name!r}")
+        storable = "\0" not in name and name.encode(errors="replace").decode() == name
+        require(storable, f"{path}: an archive cannot hold the name {name!r}")
     with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
         for name, tensor in tensors.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:

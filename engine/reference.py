@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 
 from ..kernels import registry
-from ..kernels.attributes import Attribute, Count
+from ..kernels.attributes import Attribute
 from ..kernels.declaration import Operator, Signature, Slot
 from ..kernels.variable import Variable
 from .jsonfile import strict
@@ -13,6 +13,11 @@ from .netfile import FORMAT, Document
 
 _NAME = {"type": "string", "minLength": 1}
 _NAMES = {"type": "array", "items": _NAME}
+_SHARED = {
+    "flat": _NAMES,
+    "slot": {"anyOf": [_NAME, _NAMES]},
+    "format": {"type": "array", "items": {"type": "integer", "minimum": 0}},
+}
 _OPS = {"type": "array", "items": {"$ref": "#/$defs/op"}}
 
 
@@ -66,24 +71,20 @@ def network_schema() -> dict[str, Any]:
         "$schema": "https://json-schema.org/draft/2020-12/schema",
         "title": "paddle-netop network",
         **_closed(top["properties"], top["required"]),
-        "$defs": definitions,
+        "$defs": definitions | _SHARED,
     }
 
 
 def _op_schema(declared: Signature) -> dict[str, Any]:
     def side(slots: tuple[Slot, ...]) -> dict[str, Any]:
-        return {
-            "anyOf": [
-                _NAMES,
-                _closed({slot.name: {"anyOf": [_NAME, _NAMES]} for slot in slots}, []),
-            ]
-        }
+        by_slot = _closed({slot.name: {"$ref": "#/$defs/slot"} for slot in slots}, [])
+        return {"anyOf": [{"$ref": "#/$defs/flat"}, by_slot]}
 
     attributes = {
         name: msgspec.json.schema_components([attribute.type])[0][0] | _default(attribute)
         for name, attribute in declared.attributes.items()
     }
-    formats = dict.fromkeys(["input_format", "output_format"], msgspec.json.schema(list[Count]))
+    formats = {key: {"$ref": "#/$defs/format"} for key in ("input_format", "output_format")}
     required = [name for name, attribute in declared.attributes.items() if attribute.required]
     members = {
         "type": {"description": declared.formula},

@@ -1,0 +1,94 @@
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+from support import document, op, write_json
+
+TABLE, IDS = np.arange(6.0).reshape(3, 2), np.array([2, 0])
+
+
+@pytest.fixture
+def run(cli):
+    variables = {"table": [3, 2], "ids": {"shape": [None], "dtype": "int64", "range": [0, 3]}}
+    write_json("net.json", document(variables, [op("lookup_table", "table ids", "y")]))
+    return lambda *feeds: cli("paddle-run net.json --json", *(f"--feed={feed}" for feed in feeds))
+
+
+def assert_looked_up(outcome):
+    assert outcome.json["outputs"]["y"]["values"] == [[4, 5], [0, 1]]
+
+
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+@pytest.mark.parametrize(
+    ("floats", "integers"), [("f2", "u1"), (">f8", ">i4"), ("i2", "f4"), ("g", "u8")]
+)
+def test_any_width_order_or_compression(run, save, floats, integers):
+    save("feed.npz", table=np.asfortranarray(TABLE, floats), ids=IDS.astype(integers))
+    assert_looked_up(run("feed.npz"))
+
+
+def test_safetensors_and_named_arrays_combine(run):
+    save_file({"table": TABLE}, "веса 1.safetensors")
+    np.save("a=b.npy", IDS)
+    assert_looked_up(run("веса 1.safetensors", "ids=a=b.npy"))
+
+
+def test_an_unused_tensor_gets_a_note(run):
+    np.savez("feed.npz", table=TABLE, ids=IDS, comment=np.array("anything"))
+    outcome = run("feed.npz")
+    assert_looked_up(outcome)
+    assert "feed.npz: not used by the net: 'comment'" in outcome.err
+
+
+@pytest.mark.parametrize(
+    ("tensors", "message"),
+    [
+        ({"table": TABLE.T}, "'table' has shape [2, 3], but the net declares [3, 2]"),
+        ({"ids": [0.5]}, "'ids': holds 0.5, which int64 cannot represent"),
+        ({"table": TABLE + 1e300}, "which float32 cannot represent"),
+        ({"table": TABLE * 1j}, "complex128 values, not real numbers"),
+        ({"tabel": TABLE}, "did you mean 'table'?"),
+        ({"IDS": IDS}, "did you mean 'ids'?"),
+        ({"ids": IDS, "ids@OFFSETS": [0, 3]}, "offsets end at 3, but there are 2 rows"),
+        ({"ids": np.array([None])}, "pickled objects, which are never loaded"),
+    ],
+)
+def test_a_wrong_tensor_is_refused(run, tensors, message):
+    np.savez("feed.npz", **tensors)
+    outcome = run("feed.npz")
+    assert outcome.status == 2
+    assert outcome.err.startswith("error: feed.npz: ")
+    assert message in outcome.err
+
+
+class Trap:
+    def __reduce__(self):
+        return Path.touch, (Path("sprung"),)
+
+
+def test_damaged_and_pickled_files_are_refused(run):
+    np.savez("whole.npz", table=TABLE)
+    np.save("whole.npy", TABLE)
+    np.save("object.npy", np.array([Trap()]))
+    for suffix in "npz", "npy":
+        Path(f"cut.{suffix}").write_bytes(Path(f"whole.{suffix}").read_bytes()[:-9])
+        Path(f"pickle.{suffix}").write_bytes(pickle.dumps(Trap()))
+    Path("cut.safetensors").write_bytes(b"\x50" + bytes(9))
+    messages = {
+        "cut.npz": "truncated",
+        "table=cut.npy": "truncated",
+        "cut.safetensors": "cannot be read as safetensors",
+        "pickle.npz": "not an .npz archive",
+        "table=pickle.npy": "not an .npy array",
+        "table=object.npy": "never loaded",
+        "whole.npy": "NAME=whole.npy",
+        "nothing=whole.npy": "unknown variable 'nothing'",
+        "missing.npz": "No such file",
+    }
+    for feed, message in messages.items():
+        outcome = run(feed)
+        assert outcome.status == 2
+        assert message in outcome.err
+    assert not Path("sprung").exists()

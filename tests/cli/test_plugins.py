@@ -1,0 +1,54 @@
+from pathlib import Path
+
+import pytest
+from support import document, op, write_json
+
+CUBE = """
+from paddle_netop.kernels import operator
+print("loading")
+
+@operator(type="{name}", replace={replace})
+def cube(x, *, gain: float = 1.0):
+    return {forward}
+
+@cube.backward
+def cube_grad(x, dy, *, gain):
+    return 3 * gain * x**2 * dy
+"""
+
+
+@pytest.fixture
+def run(cli):
+    def run(name="cube", forward="gain * x**3", replace=False):
+        Path("ops.py").write_text(CUBE.format(name=name, forward=forward, replace=replace))
+        write_json("net.json", document({"x": {"value": [1, 2]}}, [op(name, "x", "y", gain=2)]))
+        return cli("paddle-run net.json --plugin ops.py --backward --json --kernels fast")
+
+    return run
+
+
+def test_a_plugin_runs_and_its_prints_stay_out_of_the_json(run):
+    outputs = run().json["outputs"]
+    assert (outputs["y"]["values"], outputs["x@GRAD"]["values"]) == ([2, 16], [6, 24])
+
+
+def test_a_built_in_is_replaced_only_by_saying_so(run):
+    assert "pass replace=True" in run("tanh").err
+    assert run("tanh", replace=True).json["outputs"]["y"]["values"] == [2, 16]
+
+
+@pytest.mark.parametrize("forward", ["x.no_such_thing", "x +* 1", "exit(1)"])
+def test_an_exception_shows_the_users_frames_alone(run, forward):
+    outcome = run(forward=forward)
+    assert outcome.status == 2
+    frames = [
+        line
+        for line in outcome.err.splitlines()
+        if line.startswith("  File") and "frozen" not in line
+    ]
+    assert frames
+    assert all('ops.py", line 7' in frame for frame in frames)
+
+
+def test_a_wrongly_shaped_result_is_named(run):
+    assert "ops[0] cube: the kernel returned [1] for Out, not [2]" in run(forward="x[:1]").err
