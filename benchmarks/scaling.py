@@ -1,0 +1,110 @@
+"""Whole-process start-up against importing PyTorch, and growth with batch and operator count."""
+
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from step import HERE, NETS
+from worker import reset_peak, resident_bytes
+
+from paddle_netop.engine.netfile import load_network
+from paddle_netop.engine.runner import Run, Settings
+
+BIN = Path(sys.executable).parent
+COMMANDS = {
+    'python -c "import torch"': [sys.executable, "-c", "import torch"],
+    "paddle-run mlp": [BIN / "paddle-run", "mlp"],
+    "paddle-gradcheck op prelu": [BIN / "paddle-gradcheck", "op", "prelu"],
+}
+
+
+def timed(function):
+    start = time.perf_counter()
+    function()
+    return time.perf_counter() - start
+
+
+def start_up(rounds=9):
+    times = {name: [] for name in COMMANDS}
+    for _ in range(rounds):
+        for name, command in COMMANDS.items():
+            times[name].append(
+                timed(lambda c=command: subprocess.run(c, capture_output=True, check=True))
+            )
+    medians = {name: statistics.median(seconds) for name, seconds in times.items()}
+    print("| command | seconds | of importing PyTorch |\n|---|---|---|")
+    for name, seconds in medians.items():
+        print(f"| `{name}` | {seconds:.2f} | {seconds / next(iter(medians.values())):.2f} |")
+
+
+def with_batch(net, factor):
+    content = json.loads((HERE / "networks" / f"{net}.json").read_text())
+    for variable in content["variables"].values():
+        if not variable.get("parameter"):
+            rows, ends = variable["shape"][0], variable.get("offsets", [])[1:]
+            variable["shape"][0] *= factor
+            if ends:
+                variable["offsets"] = [0, *(i * rows + end for i in range(factor) for end in ends)]
+    return content
+
+
+def deep_net(count):
+    """Residual layers that all share one weight, and overwrite one name."""
+    layer = [
+        {"type": "mul", "inputs": ["h", "w"], "outputs": ["z"]},
+        {"type": "tanh", "inputs": ["z"], "outputs": ["z"]},
+        {"type": "scale", "inputs": ["z"], "outputs": ["z"], "attrs": {"scale": 1e-3}},
+        {"type": "add_two", "inputs": ["h", "z"], "outputs": ["h"]},
+    ]
+    ops = [*layer * (count // 4), {"type": "mean", "inputs": ["h"], "outputs": ["loss"]}]
+    variables = {"h": {"shape": [8, 16]}, "w": {"shape": [16, 16], "parameter": True}}
+    return {"format": 1, "variables": variables, "ops": ops, "loss": "loss"}
+
+
+def measure(path, what):
+    """Seconds and peak bytes of a steady step, or of all from loading to the end of the first."""
+
+    def first_step():
+        run = Run(load_network(path).with_backward(), settings=Settings(kernels="fast"))
+        run.step()
+        return run
+
+    first_step()  # loads every library and kernel
+    baseline = reset_peak()
+    if what == "step":
+        run = first_step()
+        seconds = statistics.median(run.time_steps(max(7, int(1 / timed(run.step)))))
+        return seconds, resident_bytes("VmHWM") - baseline
+    seconds, peak = timed(first_step), resident_bytes("VmHWM") - baseline
+    return statistics.median([seconds, timed(first_step), timed(first_step)]), peak
+
+
+def growth(title, small, large, what):
+    figures = []
+    for content in small, large:
+        with tempfile.NamedTemporaryFile("w", suffix=".json") as file:
+            json.dump(content, file)
+            file.flush()
+            command = [sys.executable, __file__, file.name, what]
+            figures.append(
+                json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+            )
+    (seconds, peak), (more_seconds, higher_peak) = figures
+    times = f"{1e3 * seconds:.4g} → {1e3 * more_seconds:.5g} | {more_seconds / seconds:.1f}"
+    sizes = f"{peak / 2**20:.1f} → {higher_peak / 2**20:.1f} | {higher_peak / peak:.1f}"
+    print(f"| {title} | {times} | {sizes} |", flush=True)
+
+
+if __name__ == "__main__":
+    if len(sys.argv) > 1:
+        print(json.dumps(measure(*sys.argv[1:])))
+    else:
+        start_up()
+        print("\n| tenfold | ms | × | MiB | × |\n|---|---|---|---|---|")
+        for net in NETS:
+            growth(f"batch of {net}", with_batch(net, 1), with_batch(net, 10), "step")
+        growth("2,000 operators", deep_net(2_000), deep_net(20_000), "all")

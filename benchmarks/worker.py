@@ -1,0 +1,68 @@
+"""Times one runner on one net, in a process of its own, and prints the figures as JSON."""
+
+import ctypes
+import gc
+import json
+import re
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+from peers import jax_step, torch_step
+
+
+def our_step(path, feed, device, form):
+    from paddle_netop.engine.feed import Fed
+    from paddle_netop.engine.netfile import load_network
+    from paddle_netop.engine.runner import Run, Settings
+    from paddle_netop.kernels.arrays import to_host
+    from paddle_netop.kernels.devices import open_device
+
+    settings = Settings(open_device(device), kernels="fast")  # as `paddle-run --repeat` has it
+    run = Run(load_network(path).with_backward(), {k: Fed(v) for k, v in feed.items()}, settings)
+
+    def step():
+        results = run.step()
+        settings.device.synchronize()
+        return results
+
+    return step, to_host
+
+
+def resident_bytes(field):
+    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
+
+
+def reset_peak():
+    """Hand freed memory back, and give what is left: the libraries and their kernels."""
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")
+    return resident_bytes("VmRSS")
+
+
+def measure(runner, form, net, feed, device, seconds, gradients):
+    build = {"ours": our_step, "torch": torch_step, "jax": jax_step}[runner]
+    build(net, dict(np.load(feed)), device, form)[0]()  # loads every library and kernel
+    baseline = reset_peak()
+
+    step, to_numpy = build(net, dict(np.load(feed)), device, form)
+    for _ in range(5):
+        step()
+    times, deadline = [], time.perf_counter() + float(seconds)
+    while len(times) < 5 or time.perf_counter() < deadline:
+        start = time.perf_counter()
+        step()
+        times.append(time.perf_counter() - start)
+    peak = resident_bytes("VmHWM") - baseline
+
+    results = {
+        name.removesuffix("@GRAD"): to_numpy(v) for name, v in step().items() if name != "loss"
+    }
+    np.savez(gradients, **results)
+    return {"median_s": float(np.median(times)), "peak_bytes": peak}
+
+
+if __name__ == "__main__":
+    print(json.dumps(measure(*sys.argv[1:])))
