@@ -6,6 +6,7 @@ Each runner has a process of its own, and they take turns. Memory is read from L
 import argparse
 import json
 import math
+import os
 import statistics
 import subprocess
 import sys
@@ -108,31 +109,35 @@ def main():
     parser.add_argument("--seconds", type=float, default=1.5, help="for each runner in each round")
     arguments = parser.parse_args()
     on_cpu = arguments.device == "cpu"
-    peers = ["torch", "jax"] if on_cpu else ["torch"]
-    peak = product_peak()
+    os.environ["CUPY_TF32"] = "0"  # the peer has it off too
+    peers, peak = (["torch", "jax"], product_peak()) if on_cpu else (["torch"], None)
 
-    headers = ["net", "ours, ms", *(f"{peer}, ms" for peer in peers), "× torch", "× faster peer"]
-    headers += ["ours, MiB", "torch, MiB", "share of peak"] * on_cpu + ["gradients differ by"]
-    print("| " + " | ".join(headers) + " |\n" + "|---" * len(headers) + "|")
     ratios = []
     for net in arguments.nets:
         with tempfile.TemporaryDirectory() as folder:
             row = benchmark(net, peers, arguments, Path(folder))
-        ours, *theirs = (row[runner, "median_s"] for runner in ["ours", *peers])
-        ratios.append((theirs[0] / ours, min(theirs) / ours))
-        cells = [
-            net,
-            *(f"{1e3 * s:.3g}" for s in [ours, *theirs]),
-            *(f"{r:.2f}" for r in ratios[-1]),
-        ]
+        seconds = {runner: row[runner, "median_s"] for runner in ["ours", *peers]}
+        ours, fastest = seconds["ours"], min(seconds[peer] for peer in peers)
+        ratios.append((seconds["torch"] / ours, fastest / ours))
+        cells = {"net": net, **{f"{name}, ms": f"{1e3 * s:.3g}" for name, s in seconds.items()}}
+        cells["× torch"] = f"{ratios[-1][0]:.2f}"
         if on_cpu:
-            cells += (f"{row[runner, 'peak_bytes'] / 2**20:.1f}" for runner in ("ours", "torch"))
-            cells.append(f"{row['flops'] / ours / peak:.0%}")
-        print("| " + " | ".join([*cells, f"{row['difference']:.0e}"]) + " |", flush=True)
+            cells["× faster peer"] = f"{ratios[-1][1]:.2f}"
+            for runner in "ours", "torch":
+                cells[f"{runner}, MiB"] = f"{row[runner, 'peak_bytes'] / 2**20:.1f}"
+            cells["share of peak"] = f"{row['flops'] / ours / peak:.0%}"
+        cells["gradients differ by"] = f"{row['difference']:.0e}"
+        if len(ratios) == 1:
+            print("| " + " | ".join(cells) + " |\n" + "|---" * len(cells) + "|")
+        print("| " + " | ".join(cells.values()) + " |", flush=True)
 
-    torch, faster = (statistics.geometric_mean(column) for column in zip(*ratios))
-    print(f"\nGeometric mean: {torch:.2f} × PyTorch, {faster:.2f} × the faster peer.")
+    over_torch, over_faster = zip(*ratios)
+    mean = statistics.geometric_mean
+    print(
+        f"\nAgainst PyTorch: geometric mean {mean(over_torch):.2f}, lowest {min(over_torch):.2f}."
+    )
     if on_cpu:
+        print(f"Against the faster peer: geometric mean {mean(over_faster):.2f}.")
         print(f"Matrix-product peak: {peak / 1e9:.0f} GFLOP/s.")
 
 

@@ -50,7 +50,7 @@ def execute(command: click.Command, argv: Sequence[str] | None) -> int:
             print(printable(line), file=sys.stderr)
         return _refuse(terminal, [str(error)])
     except MemoryError as error:
-        return _refuse(terminal, [f"out of memory: {error or 'try a smaller batch'}"])
+        return _refuse(terminal, [f"out of memory; try a smaller batch. {error}".strip()])
     except OSError as error:
         return _refuse(terminal, [str(error)])
     except Exception as error:

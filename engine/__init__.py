@@ -2,9 +2,9 @@
 
 from ..kernels.errors import InputError
 from . import recurrent as _recurrent  # noqa: F401  (registers the operator)
+from .adapters import assert_gradients, gradcheck
 from .assignment import single_assignment
 from .backward import backward, grad_op
-from .check.function import gradcheck
 from .descriptions import create_op
 from .net import NetOp
 from .netfile import load_network
@@ -17,6 +17,7 @@ __all__ = [
     "NetOp",
     "Network",
     "Op",
+    "assert_gradients",
     "backward",
     "create_op",
     "grad_op",
