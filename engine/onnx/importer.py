@@ -125,12 +125,15 @@ class _Walker:
             require(not name or name in scope, f"reads {name!r}, which nothing before it defines")
         inputs = [scope.get(name) for name in node.input]
         schema, dtypes = self._vet(node, scope)
+        if schema.inputs and schema.inputs[-1].option == schema.FormalParameterOption.Variadic:
+            require(all(inputs), "is not valid: an input has no name")
         attrs = {}
         for attribute in node.attribute:
             with located(f"attribute {attribute.name!r}"):
                 attrs[attribute.name] = reader.read_attribute(attribute, self.folder)
 
         if node.op_type == "If":
+            require(len(inputs) == 1 and inputs[0], "needs one condition")
             results = self._branch(scope[node.input[0]], attrs, scope)
         elif node.op_type in DEFINED_BY_OTHERS:
             results = self._definition(node, schema, inputs)
@@ -163,7 +166,7 @@ class _Walker:
 
     def _converted(
         self, node: onnx.NodeProto, inputs: Sequence[Tensor | None], attrs: dict[str, Any]
-    ) -> Sequence[Tensor | None]:
+    ) -> list[Tensor | None]:
         converter = CONVERTERS[node.op_type]
         parameters = inspect.signature(converter).parameters
         for name in attrs:

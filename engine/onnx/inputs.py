@@ -46,7 +46,8 @@ def input_shapes(
 
 def id_range(name: str, ops: Sequence[Op], specs: Mapping[str, Spec]) -> tuple[int, int]:
     """Ids that every table which they index has; for anything else, such as a mask, 0 and 1."""
-    copies, ends = {name}, []
+    copies = {name}
+    ends: list[int] = []
     for op in ops:
         if copies.intersection(op.reads):
             ends += (legal.stop for ids, legal in legal_ids(op, specs) if ids in copies)

@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 import onnx
-from google.protobuf.descriptor import FieldDescriptor
-from google.protobuf.message import DecodeError, Message
+from google.protobuf.message import DecodeError, Message  # type: ignore[import-untyped]
 from onnx import TensorProto, helper, inliner, numpy_helper
 from onnx.checker import ValidationError
 
@@ -100,8 +99,8 @@ def _unchanged(kind: str, opset: int) -> bool:
 def _texts(message: Message) -> Iterator[str | bytes]:
     """Protobuf gives bytes for a string that is not UTF-8."""
     for field, value in message.ListFields():
-        if field.type == FieldDescriptor.TYPE_STRING and field.name != "doc_string":
+        if field.type == field.TYPE_STRING and field.name != "doc_string":
             yield from [value] if isinstance(value, str | bytes) else value
-        elif field.type == FieldDescriptor.TYPE_MESSAGE:
+        elif field.type == field.TYPE_MESSAGE:
             for child in [value] if isinstance(value, Message) else value:
                 yield from _texts(child)

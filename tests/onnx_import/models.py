@@ -66,7 +66,7 @@ CNN = model(
 
 DECODER = model(
     """decoder (float[1, 4, 3, 4] x) => (float[1, 2, H, W] y) {
-        up = ConvTranspose <strides = [2, 2], pads = [1, 0, 0, 1], group = 2> (x, f)
+        up = ConvTranspose <strides = [2, 2], pads = [1, 0, 0, 1]> (x, f)
         normal = InstanceNormalization (up, gain, shift)
         a, unused, b = Split <axis = 1, num_outputs = 3> (normal)
         leaky = PRelu (a, slope)
@@ -78,7 +78,7 @@ DECODER = model(
         framed = Pad <mode = "reflect"> (both, pads)
         y = Resize <mode = "linear"> (framed, , scales)
     }""",
-    f=(4, 3, 3, 3),
+    f=(4, 6, 3, 3),
     gain=(6,),
     shift=(6,),
     slope=(2, 1, 1),

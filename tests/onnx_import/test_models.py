@@ -34,6 +34,24 @@ def test_a_saved_model_gives_the_same_values_and_gradients(proto, feed, cli, tmp
     np.testing.assert_equal(run("step.json", feed), run(path, feed, backward=True))
 
 
+def test_a_fault_is_blamed_on_the_models_own_node(cli, tmp_path):
+    (tmp_path / "wrong.py").write_text("""
+import numpy as np
+from paddle_netop.kernels import operator
+
+@operator(replace=True)
+def relu(x):
+    return np.maximum(x, 0)
+
+@relu.backward
+def relu_grad(x, dy):
+    return 1.01 * dy * (x > 0)
+""")
+    outcome = cli("paddle-gradcheck net --json --plugin wrong.py", saved(CNN, tmp_path))
+    failed = [(c["type"], c["name"]) for c in outcome.json["checks"] if c["verdict"] == "fail"]
+    assert (outcome.status, failed) == (1, [("relu", "r1")])
+
+
 def test_a_saved_model_does_not_run_without_its_weights(cli, tmp_path):
     cli("paddle-backward -o step.json", saved(CNN, tmp_path))
     (tmp_path / "step.weights.npz").unlink()
@@ -138,3 +156,21 @@ def test_a_models_own_functions_are_inlined(tmp_path):
         <domain: "mine", opset_import: ["" : 18]>
         Square (a) => (b) { b = Mul (a, a) }""")
     assert run(saved(proto, tmp_path), {"x": np.float32([2, 3])})["y"].tolist() == [4, 9]
+
+
+@pytest.mark.parametrize(
+    "equation, shapes",
+    [
+        ("cBa", [(2, 3, 4)]),
+        ("bhqd,bhkd->bhqk", [(2, 3, 4, 5), (2, 3, 6, 5)]),
+        ("...c,dc,de", [(2, 3, 4), (5, 4), (5, 2)]),
+        ("...ij,...jk->k...i", [(2, 3, 4, 5), (3, 5, 6)]),
+        ("abc,de->ea", [(2, 3, 4), (2, 5)]),
+    ],
+)
+def test_einsum_is_numpys(equation, shapes, tmp_path):
+    feed = {f"x{index}": floats(*shape) for index, shape in enumerate(shapes)}
+    inputs = ", ".join(f"float[] {name}" for name in feed)
+    node = f'y = Einsum <equation = "{equation}"> ({", ".join(feed)})'
+    ours = run(saved(model(f"g ({inputs}) => (float[] y) {{ {node} }}"), tmp_path), feed)["y"]
+    np.testing.assert_allclose(ours, np.einsum(equation, *feed.values()), atol=1e-4, strict=True)

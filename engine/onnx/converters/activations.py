@@ -19,15 +19,6 @@ def _same(kind: str, x: Tensor) -> Tensor:
 for _kind in ("Cos", "Erf", "Exp", "Log", "Sigmoid", "Sin", "Sqrt", "Tanh"):
     CONVERTERS[_kind] = functools.partial(_same, _kind.lower())
 
-CONVERTERS.update(
-    Identity=lambda x: x,
-    Relu=lambda x: x.op("relu") if x.is_float else maximum(x, x.like(0)),
-    HardSwish=lambda x: x * hard_sigmoid(x, alpha=1 / 6),
-    Swish=lambda x, alpha=1.0: x * (x * alpha).op("sigmoid"),
-    Mish=lambda x: x * softplus(x).op("tanh"),
-    Softsign=lambda x: x / (x.op("abs") + 1),
-)
-
 
 @converts("Gelu")
 def gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
@@ -121,3 +112,13 @@ def _along(x: Tensor, axis: int | None, opset: int, rowwise: str) -> Tensor:
 
 def _positive(x: Tensor) -> Tensor:
     return x.like(0).compare("less", x)
+
+
+CONVERTERS.update(
+    Identity=lambda x: x,
+    Relu=lambda x: x.op("relu") if x.is_float else maximum(x, x.like(0)),
+    HardSwish=lambda x: x * hard_sigmoid(x, alpha=1 / 6),
+    Swish=lambda x, alpha=1.0: x * (x * alpha).op("sigmoid"),
+    Mish=lambda x: x * softplus(x).op("tanh"),
+    Softsign=lambda x: x / (x.op("abs") + 1),
+)

@@ -11,29 +11,6 @@ from ..builder import Tensor
 from ..reader import dtype_of
 from .registry import CONVERTERS, converts
 
-CONVERTERS.update(
-    Add=lambda a, b: a + b,
-    Sub=lambda a, b: a - b,
-    Mul=lambda a, b: a * b,
-    Div=lambda a, b: a / b,
-    Neg=lambda x: -x,
-    Reciprocal=lambda x: x.like(1) / x,
-    Sum=lambda *xs: functools.reduce(operator.add, xs),
-    Mean=lambda *xs: functools.reduce(operator.add, xs) / len(xs),
-    MatMul=lambda a, b: a.op("matmul", b),
-    Equal=lambda a, b: a.compare("equal", b),
-    Less=lambda a, b: a.compare("less", b),
-    LessOrEqual=lambda a, b: a.compare("less_equal", b),
-    Greater=lambda a, b: b.compare("less", a),
-    GreaterOrEqual=lambda a, b: b.compare("less_equal", a),
-    IsNaN=lambda x: x.compare("not_equal", x),
-    Not=lambda x: x.compare("equal", 0),
-    And=lambda a, b: minimum(a, b),
-    Or=lambda a, b: maximum(a, b),
-    Xor=lambda a, b: a.compare("not_equal", b),
-    Where=lambda condition, x, y: condition.op("where", x, y),
-)
-
 
 @converts("Abs")
 def absolute(x: Tensor) -> Tensor:
@@ -108,3 +85,27 @@ def gemm(
         a = a.transpose(*range(a.ndim - 2), a.ndim - 1, a.ndim - 2)
     product = a.op("matmul", b.transpose(1, 0) if transB else b) * alpha
     return product + c * beta if c and beta else product
+
+
+CONVERTERS.update(
+    Add=lambda a, b: a + b,
+    Sub=lambda a, b: a - b,
+    Mul=lambda a, b: a * b,
+    Div=lambda a, b: a / b,
+    Neg=lambda x: -x,
+    Reciprocal=lambda x: x.like(1) / x,
+    Sum=lambda *xs: functools.reduce(operator.add, xs),
+    Mean=lambda *xs: functools.reduce(operator.add, xs) / len(xs),
+    MatMul=lambda a, b: a.op("matmul", b),
+    Equal=lambda a, b: a.compare("equal", b),
+    Less=lambda a, b: a.compare("less", b),
+    LessOrEqual=lambda a, b: a.compare("less_equal", b),
+    Greater=lambda a, b: b.compare("less", a),
+    GreaterOrEqual=lambda a, b: b.compare("less_equal", a),
+    IsNaN=lambda x: x.compare("not_equal", x),
+    Not=lambda x: x.compare("equal", 0),
+    And=lambda a, b: minimum(a, b),
+    Or=lambda a, b: maximum(a, b),
+    Xor=lambda a, b: a.compare("not_equal", b),
+    Where=lambda condition, x, y: condition.op("where", x, y),
+)

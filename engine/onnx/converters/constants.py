@@ -56,4 +56,4 @@ def arange(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1) 
     )
     count = max(math.ceil((last - first) / step), 0)
     ones = start.builder.constant(np.ones((), np.int64)).op("expand", shape=[count])
-    return (ones.op("cumsum") - 1).cast(start.dtype) * start.like(step) + first
+    return (ones.op("cumsum") - 1).cast(start.dtype) * start.like(step) + start.like(first)

@@ -213,7 +213,7 @@ def _pool_axis(
     trailing = x.ndim - axis - 1
     with_zero = x.pad([(0, 1), *[(0, 0)] * trailing])
     sums = with_zero.take(np.where(inside, places, -1), axis).op("reduce_sum", axes=[axis + 1])
-    return sums / counted.sum(1).reshape(-1, *[1] * trailing)
+    return sums / sums.like(counted.sum(1).reshape(-1, *[1] * trailing))
 
 
 CONVERTERS["MaxPool"] = functools.partial(_pool, "max")

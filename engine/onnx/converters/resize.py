@@ -2,15 +2,16 @@
 
 import functools
 import operator
+from collections.abc import Callable
 
 import numpy as np
 
 from ....kernels.arrays import Array
 from ....kernels.errors import require
 from ..builder import Tensor
-from .registry import axes_of, converts, ints, require_choice
+from .registry import axes_of, converts, require_choice
 
-_ROUNDINGS = {
+_ROUNDINGS: dict[str, Callable[[Array], Array]] = {
     "round_prefer_floor": lambda place: np.ceil(place - 0.5),
     "round_prefer_ceil": lambda place: np.floor(place + 0.5),
     "floor": np.floor,
@@ -43,20 +44,9 @@ def resize(
     require(x.is_float or mode == "nearest", f"mode {mode!r} on integers is not supported")
     require(x.spec.size, f"cannot resize the empty shape {x.spec}")
     resized = axes_of(x, axes or range(x.ndim))
-    old = np.array([x.shape[axis] for axis in resized])
-    target = np.array(ints(sizes)) if sizes and sizes.spec.size else None
-    factors = scales.known().astype(float) if scales and target is None else target
-    require(
-        factors is not None
-        and factors.shape == old.shape
-        and (factors > 0).all()
-        and (factors < 2**31).all(),
-        "needs a positive scale or size for each axis",
-    )
-    factors = factors if target is None else target / old
-    new = (old * factors).astype(np.int64) if target is None else target
+    old = [x.shape[axis] for axis in resized]
 
-    for axis, size, count, factor in zip(resized, old, new, factors):
+    for axis, size, (count, factor) in zip(resized, old, _targets(old, scales, sizes)):
         places = _source_places(coordinate_transformation_mode, size, count, factor)
         if np.array_equal(places, np.arange(size)):
             continue
@@ -75,6 +65,22 @@ def resize(
         ]
         x = functools.reduce(operator.add, terms)
     return x
+
+
+def _targets(
+    old: list[int], scales: Tensor | None, sizes: Tensor | None
+) -> list[tuple[int, float]]:
+    """Each axis's new size and scale. Opset 11 leaves an input out by making it empty."""
+    given = [tensor for tensor in (scales, sizes) if tensor and tensor.spec.size]
+    require(len(given) == 1, "needs either scales or sizes")
+    values = given[0].known().ravel().tolist()
+    require(
+        len(values) == len(old) and all(0 < value < 2**31 for value in values),
+        f"needs a positive scale or size for each of {len(old)} axes, not {values}",
+    )
+    if given[0] is sizes:
+        return [(count, count / size) for size, count in zip(old, values)]
+    return [(int(size * scale), scale) for size, scale in zip(old, values)]
 
 
 def _source_places(transformation: str, size: int, count: int, factor: float) -> Array:
