@@ -18,7 +18,7 @@ from .function import Function
 from .promises import promises
 from .reference import Comparison
 from .report import FunctionReport
-from .signature import Choice, Signature, name_of, owner
+from .signature import Choice, Signature, name_of, owner, within_reach
 from .sweep import Sweep, swept
 
 UserFunction = Callable[..., Any]
@@ -62,6 +62,7 @@ def gradcheck(
     sweep: how many sizes to draw, or a list of sizes. `inputs` is then a function of sizes.
     """
     errors.require(callable(forward), f"forward is {type(forward).__name__}, not a function")
+    errors.require(kwargs is None or isinstance(kwargs, Mapping), "kwargs must be a dict")
     errors.require(seed >= 0, f"the seed must not be negative, but is {seed}")
     errors.require(require is None or require > 0, f"require must be above 0, but is {require}")
     may_overwrite_dy = backward is not None if overwrites_dy is None else overwrites_dy
@@ -126,7 +127,8 @@ class _Check:
         if not (wanted := self._wanted(signature)):
             return FunctionReport(**vars(Report.of([])), unchecked=NEVER_CHECKED)
 
-        holders = map(owner, (self.forward, *trees.spread(self.reference)))
+        functions = self.forward, *trees.spread(self.reference)
+        holders = (value for function in functions for value in within_reach(function).values())
         tensors = (leaf.tensor for leaf in signature.leaves)
         steps = signature.adapter.saved_state([*holders, *signature.values, *tensors])
 
@@ -194,7 +196,7 @@ class _Check:
             len(parts) in (1, 2) and all(map(callable, parts)),
             "reference must be a function, or a pair of them: (forward, backward)",
         )
-        forward, backward = (*parts, None)[:2]
+        forward, backward = parts[0], parts[1] if len(parts) == 2 else None
         signature, adapter = function.signature, function.adapter
         if theirs := adapter.members(owner(forward)):
             signature = signature.moved_to(theirs, adapter.members(owner(self.forward)))

@@ -1,18 +1,24 @@
 """Finite differences on a function, in the types that it runs in."""
 
+import math
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
-from ...kernels.arrays import Array, module_of
+from ...kernels.arrays import Array
 from ...kernels.errors import InputError, UserCodeError
 from ..check.contracts import results_of
 from ..check.function import check_arrays
-from ..check.reductions import norm
+from ..check.reductions import norm, ratio
 from ..check.report import InputReport, Verdict
 from ..check.subject import flatten, is_float, is_ordinary
-from .function import Function, dys_for
+from .function import Function, dys_for, widened
+
+SAME = 1e-5
+"""Two types whose results are this close run the same formula."""
+ALIKE = 1e-3
+"""Two that are further apart may well run different code."""
 
 
 def by_differences(
@@ -34,52 +40,53 @@ def by_differences(
 
     # Frameworks choose their kernels by type, so the given one is always judged by itself.
     reports = dict(zip(function.wanted, check(wrt=function.wanted, widen=False).inputs))
-    open_ = [k for k, report in reports.items() if report.verdict != Verdict.FAIL]
-    narrow = any(is_float(x) and x.dtype != np.float64 for x in function.inputs)
-    if not (widen and narrow and open_) or function.carried:
-        return list(reports.values())
-    alike = _alike_in_float64(function, seed)
-    again = [k for k in open_ if alike and (alike[k] or reports[k].verdict != Verdict.PASS)]
-    for k, wide in zip(again, check(wrt=again).inputs):
-        reports[k] = _merged(reports[k], wide)
+    is_narrow = any(is_float(x) and x.dtype != np.float64 for x in function.inputs)
+    if widen and is_narrow and not function.carried:
+        alike = max(ALIKE, 8 * function.precision.eps)
+        # The more the given type has shown, the closer float64 must be to speak for it.
+        limits = {Verdict.FAIL: SAME, Verdict.PASS: alike, Verdict.INCONCLUSIVE: math.inf}
+        gaps = _gaps_to_float64(function, seed, alike)
+        again = [k for k, gap in gaps.items() if gap <= limits[reports[k].verdict]]
+        for k, wide in zip(again, check(wrt=again).inputs):
+            reports[k] = _merged(reports[k], wide)
     return list(reports.values())
 
 
-def _alike_in_float64(function: Function, seed: int) -> list[bool]:
-    """For each input, whether float64 gives the same gradient. Empty unless the outputs do."""
-    limit = max(1e-3, 8 * function.precision.eps)
-
-    def close(a: Array, b: Array) -> bool:
-        if a is None or b is None or a.shape != b.shape:
-            return False
-        known = is_ordinary(a).reshape(-1) if is_float(a) else slice(None)
-        # What cancels to nothing in float64 is all rounding in the given type.
-        length = norm(flatten([b])[known])
-        error = norm((flatten([a]) - flatten([b]))[known])
-        return error <= limit * length or length <= 1e-6 * error < module_of(a).inf
-
-    wide = [x.astype(np.float64) if is_float(x) else x for x in function.inputs]
+def _gaps_to_float64(function: Function, seed: int, alike: float) -> dict[int, float]:
+    """How far the outputs or each gradient move in float64. Empty if the outputs are not alike."""
+    runs = []
     try:
-        results = []
-        for inputs in (function.inputs, wide):
+        for inputs in (function.inputs, widened(function.inputs)):
             outputs = results_of(function.forward, inputs, "forward")
-            dys = dys_for(outputs, seed)
-            results.append((outputs, results_of(function.backward, [*inputs, *dys], "backward")))
+            arguments = [*inputs, *dys_for(outputs, seed)]
+            runs.append((outputs, results_of(function.backward, arguments, "backward")))
     except (UserCodeError, InputError):
-        return []
-    (outputs, gradients), (wide_outputs, wide_gradients) = results
-    if not all(map(close, outputs, wide_outputs)):
-        return []
-    return list(map(close, gradients, wide_gradients))
+        return {}
+    (outputs, gradients), (wide_outputs, wide_gradients) = runs
+    gap = max(map(_gap, outputs, wide_outputs))
+    if gap > alike:
+        return {}
+    return {k: max(gap, _gap(gradients[k], wide_gradients[k])) for k in function.wanted}
+
+
+def _gap(narrow: Array | None, wide: Array | None) -> float:
+    if narrow is None or wide is None or narrow.shape != wide.shape:
+        return math.inf
+    # Masks and infinities are left out, but not a NaN or an overflow of the narrow type alone.
+    known = is_ordinary(wide.astype(np.float32))
+    a, b = (flatten([array[known]]) for array in (narrow, wide))
+    return ratio(norm(a - b), norm(b))
 
 
 def _merged(given: InputReport, wide: InputReport) -> InputReport:
     """One report from two, which says what each type showed."""
     if wide.dtype == given.dtype or wide.verdict == Verdict.INCONCLUSIVE:
         return given
-    calls = given.forward_calls + wide.forward_calls
     main, other = (given, wide) if given.verdict == wide.verdict else (wide, given)
     note = f"in {other.dtype}: {other.verdict}"
     if other.resolution:
         note += f", with a resolution of {other.resolution}"
+    if (given.verdict, wide.verdict) == (Verdict.FAIL, Verdict.PASS):
+        note = f"in {given.dtype}: the same results, but finite differences are too rough there"
+    calls = given.forward_calls + wide.forward_calls
     return replace(main, notes=(*main.notes, note), forward_calls=calls)

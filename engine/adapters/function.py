@@ -177,6 +177,10 @@ class Function:
         return [self.adapter.array(sum(part[1:], part[0])) if part else None for part in parts]
 
 
+def widened(arrays: Sequence[Array]) -> list[Array]:
+    return [array.astype("float64") if is_float(array) else array for array in arrays]
+
+
 def dys_for(outputs: Sequence[Array], seed: int) -> list[Array]:
     """Random, but zero for indices and for outputs that are not numbers."""
     return [

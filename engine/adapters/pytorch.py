@@ -20,6 +20,7 @@ class PyTorch(Taped):
         return isinstance(value, torch.Tensor)
 
     def device(self, tensor: Tensor) -> Any:
+        require(not torch.nn.parameter.is_lazy(tensor), "it is lazy; run its module once first")
         dense = tensor.layout == torch.strided and not tensor.is_nested
         require(dense and not tensor.is_meta, "only dense tensors that hold values work")
         return tensor.device

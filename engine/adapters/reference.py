@@ -15,11 +15,11 @@ from ...kernels import errors
 from ...kernels.arrays import Array, module_of
 from ...kernels.errors import UserCodeError
 from ..check.contracts import Contract, Results, results_of
-from ..check.judge import COARSEST
 from ..check.reductions import count, dot, norm, quantile, ratio
-from ..check.report import Diagnosis, InputReport, Resolution, Verdict, Witness
+from ..check.report import Diagnosis, Index, InputReport, Resolution, Verdict, Witness
 from ..check.subject import is_float, is_ordinary
-from .function import Function, dys_for
+from ..check.survey import COARSEST
+from .function import Function, dys_for, widened
 from .plain import Kind
 
 MULTIPLE = 4
@@ -64,6 +64,15 @@ class _Standard:
         measured = xp.maximum(xp.maximum(worst, shared), self.eps / 2 * abs(exact))
         return MULTIPLE * measured + self.slack * (abs(exact) + quantile(exact.reshape(-1), 0.5))
 
+    def mismatch(self, given: Array, rounded: Array) -> Index | None:
+        """Where an output is wrong. Unlike a gradient, it must share the reference's masks."""
+        masked = ~is_ordinary(rounded) & (self.exact == self.exact)
+        unmasked = masked & (abs(given) < abs(self.exact) / 2) & is_ordinary(given * 1.0)
+        if count(unmasked):
+            return _largest_at(unmasked)
+        found = self.judge(given, rounded)
+        return found.index if found.differs else None
+
     def judge(self, given: Array, rounded: Array) -> "_Finding":
         """Only where the reference, as `rounded`, still gives a number in the given type."""
         xp = self.xp
@@ -74,7 +83,7 @@ class _Standard:
         excess = xp.where(excess == excess, excess, xp.inf)
         factor = _factor(error, exact)
         limit = MULTIPLE * self.bias + 2 * self.eps + self.slack
-        index = tuple(map(int, np.unravel_index(int(excess.argmax()), exact.shape)))
+        index = _largest_at(excess)
         typical = quantile(exact.reshape(-1), 0.5)
         rest = error - factor * exact
         return _Finding(
@@ -97,7 +106,7 @@ class _Standard:
 
 @dataclass(frozen=True)
 class _Finding:
-    index: tuple[int, ...]
+    index: Index
     """Of the element that is furthest beyond its allowance."""
     given: float
     exact: float
@@ -134,7 +143,7 @@ class Comparison:
         self.function, self.reference, self.gradients = function, reference, gradients
         self.rng = np.random.default_rng([seed, 0xEF])
         self.precision = function.precision
-        self.outputs = results_of(function.forward, function.inputs, "forward")
+        self.outputs: Sequence[Array] = results_of(function.forward, function.inputs, "forward")
         self.dys = [self._leaning(*pair) for pair in zip(dys_for(self.outputs, seed), self.outputs)]
         self.rounded = self._run(function.inputs, self.dys, self.precision.name)
         exact = self._exact(function.inputs, self.dys)
@@ -153,15 +162,19 @@ class Comparison:
             if given.shape != rounded.shape:
                 shapes = f"{list(given.shape)}, and the reference's {list(rounded.shape)}"
                 return Contract(name, f"{what} has shape {shapes}")
-            if given.size and (found := standard.judge(given, rounded)).differs:
-                values = f"{found.given:.9g}, and the reference's {found.exact:.9g}"
-                return Contract(name, f"{what} at {list(found.index)} is {values}")
+            if given.size and (index := standard.mismatch(given, rounded)) is not None:
+                value, exact = float(given[index]), float(standard.exact[index])
+                values = f"{value:.9g}, and the reference's {exact:.9g}"
+                return Contract(name, f"{what} at {list(index)} is {values}")
         return Contract(name)
 
     def reports(self, require: float | None) -> list[InputReport]:
         function, start = self.function, len(self.outputs)
         results_of(function.forward, function.inputs, "forward")  # backward may read what it saves
         gradients = results_of(function.backward, [*function.inputs, *self.dys], "backward")
+        for k in self.reference.unreached - function.unreached:
+            problem = f"the reference does not use {function.names[k]}, which forward does"
+            errors.require(function.signature.leaves[k].paths, problem)
         return [
             self._report(k, gradients[k], rounded, standard, require)
             for k, rounded, standard in zip(
@@ -228,7 +241,7 @@ class Comparison:
     def _run(self, inputs: Sequence[Array], dys: Sequence[Array], dtype: str) -> list[Array]:
         """The reference's outputs, and then its wanted gradients."""
         reference, what = self.reference, f"the reference in {dtype}"
-        results = list(results_of(reference.forward, inputs, what))
+        results: list[Array] = list(results_of(reference.forward, inputs, what))
         if self.gradients and [y.shape for y in results] == [dy.shape for dy in dys]:
             dys = [dy.astype(y.dtype) for dy, y in zip(dys, results)]
             gradients = results_of(reference.backward, [*inputs, *dys], what)
@@ -242,8 +255,7 @@ class Comparison:
         return gradient
 
     def _exact(self, inputs: Sequence[Array], dys: Sequence[Array]) -> list[Array]:
-        wide = [x.astype(np.float64) if is_float(x) else x for x in inputs]
-        return self._run(wide, dys, "float64")
+        return self._run(widened(inputs), dys, "float64")
 
     def _observe_nearby(self, exact_here: Sequence[Array]) -> None:
         function = self.function
@@ -269,6 +281,10 @@ class Comparison:
         moved = xp.asarray(array * factors).astype(array.dtype)
         with adapter.settings([moved]):
             return adapter.array(adapter.tensor(moved, kind))
+
+
+def _largest_at(array: Array) -> Index:
+    return tuple(map(int, np.unravel_index(int(array.argmax()), array.shape)))
 
 
 def _factor(error: Array, exact: Array) -> float:

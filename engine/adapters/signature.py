@@ -1,8 +1,11 @@
 """The arguments of a call, and the tensors that are among them or inside its modules."""
 
+import inspect
 import sys
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from importlib import import_module
 from operator import attrgetter
 from typing import Any
@@ -71,7 +74,11 @@ class Signature:
                 add(name, positions[path[1]], value, path)
             for member, tensor in adapter.members(value).items():
                 add(f"{name}.{member}", positions[path[1]], tensor)
-        members = adapter.members(owner(forward)).items()
+        members = [
+            (prefix + member, tensor)
+            for prefix, value in within_reach(forward).items()
+            for member, tensor in adapter.members(value).items()
+        ]
         for position, (member, tensor) in enumerate(members, len(positions)):
             add(member, position, tensor)
         return cls(adapter, args, kwargs, list(found.values()))
@@ -122,8 +129,20 @@ def name_of(path: trees.Path) -> str:
 
 
 def owner(function: object) -> object:
-    """The module behind `module.forward`; anything else stands for itself."""
+    """The module behind `module.forward` or a `partial`; anything else stands for itself."""
+    if isinstance(function, partial):
+        return owner(function.func)
     return getattr(function, "__self__", function)
+
+
+def within_reach(function: object) -> dict[str, object]:
+    """What may be a module that `function` runs, as in `lambda x: model(x)`, by name prefix."""
+    found = {"": owner(function)}
+    if inspect.isfunction(found[""]):
+        with suppress(ValueError):  # a variable that is not assigned yet
+            named = inspect.getclosurevars(found[""])
+            found |= {f"{k}.": v for k, v in {**named.globals, **named.nonlocals}.items()}
+    return found
 
 
 def checked_kind(adapter: Adapter, tensor: Tensor, name: str) -> Kind:

@@ -29,7 +29,8 @@ def swept(
 ) -> FunctionReport:
     """The report on the first failure, made small if its sizes were drawn; else on the worst."""
     parameters = inspect.signature(factory).parameters
-    names = [name for name, p in parameters.items() if name != "rng" and p.default is p.empty]
+    needed = (p for p in parameters.values() if p.default is p.empty and p.name != "rng")
+    names = [p.name for p in needed if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
     require(names, "a factory of inputs takes sizes, as in: def inputs(rows, columns)")
     reports: dict[Shape, FunctionReport] = {}
 

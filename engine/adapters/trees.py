@@ -42,7 +42,7 @@ def subscripts(path: Path) -> str:
 
 def spread(values: Any) -> tuple[Any, ...]:
     """Arguments or results, of which a single one may come bare."""
-    return tuple(values) if isinstance(values, tuple | list) else (values,)
+    return tuple(values) if isinstance(values, tuple | list | range | Iterator) else (values,)
 
 
 def _children(tree: Any) -> Mapping[Any, Any] | None:

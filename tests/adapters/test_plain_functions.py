@@ -1,16 +1,17 @@
 """The public gradcheck on NumPy arrays: signatures, state, contracts, sweeps and the helper."""
 
 import dataclasses
+import itertools
 import subprocess
 import sys
+import tracemalloc
 from collections import namedtuple
 
 import numpy as np
 import pytest
 from gradient_cases import scaled, tanh_grad
 
-from paddle_netop.engine import InputError
-from paddle_netop.engine.adapters import assert_gradients, gradcheck
+from paddle_netop.engine import InputError, assert_gradients, gradcheck
 
 
 def normal(*shape, seed=0):
@@ -27,11 +28,27 @@ def names(report):
 
 def test_no_framework_is_imported():
     code = (
-        "import sys, numpy as np; from paddle_netop.engine.adapters import gradcheck;"
+        "import sys, numpy as np; from paddle_netop.engine import gradcheck;"
         "assert gradcheck(np.sin, [np.ones(3)], lambda x, dy: dy * np.cos(x));"
         "assert not {'torch', 'jax', 'paddle', 'cupy'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize("size", [10**3, 10**6])
+def test_the_cost_does_not_grow_with_size(size):
+    x, calls = normal(size), itertools.count()
+
+    def forward(x):
+        next(calls)
+        return np.tanh(x)
+
+    tracemalloc.start()
+    report = gradcheck(forward, [x], tanh_grad)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert report and next(calls) == report.forward_calls <= 64
+    assert size < 10**6 or peak <= 20 * 2 * x.nbytes
 
 
 # Signatures
@@ -264,7 +281,7 @@ def test_the_helper_returns_a_pass_and_raises_anything_else():
 def test_the_helper_shows_pytest_only_the_users_frames(tmp_path):
     (tmp_path / "test_mine.py").write_text(
         "import numpy as np\n"
-        "from paddle_netop.engine.adapters import assert_gradients\n"
+        "from paddle_netop.engine import assert_gradients\n"
         "def crash(x, dy):\n"
         "    return dy[9]\n"
         "def test_wrong():\n"

@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 from gradient_cases import rms_norm, rms_norm_grad, scaled, tanh_grad
 
-from paddle_netop.engine import InputError
-from paddle_netop.engine.adapters import gradcheck
+from paddle_netop.engine import InputError, gradcheck
 
 REFERENCE = rms_norm, rms_norm_grad
 
@@ -68,6 +67,16 @@ def test_a_forward_that_differs_fails():
     assert report.reason.startswith("output 0 at [")
     reshaped = gradcheck(np.tanh, [np.ones(3)], tanh_grad, reference=(np.sum, tanh_grad))
     assert reshaped.reason == "output 0 has shape [3], and the reference's []"
+
+
+def test_a_forward_must_share_the_references_masks():
+    def masked(value):
+        return lambda x: np.where(x > 0, x, value)
+
+    x, backward = inputs("float64")[:1], lambda x, dy: dy * (x > 0)
+    reference = masked(-np.inf), backward
+    assert gradcheck(masked(-np.inf), x, backward, reference=reference)
+    assert "the reference's -inf" in gradcheck(masked(0), x, backward, reference=reference).reason
 
 
 def test_a_straight_through_estimator_is_checked_against_what_it_means():
