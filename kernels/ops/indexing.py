@@ -42,7 +42,7 @@ def gather_grad(
 
 
 def _last_writers(index: Array, rows: int, xp: ArrayModule) -> Array:
-    """For each row, the last update that names it, or -1. int32, for CuPy's maximum.at."""
+    """For each row, the last update that names it, or -1."""
     writers = xp.full(rows, -1, "int32")
     xp.maximum.at(writers, index, xp.arange(len(index), dtype="int32"))
     return writers

@@ -59,7 +59,6 @@ def sequence_pool_grad(
     if pool_type in ("sum", "average"):
         return (dy if pool_type == "sum" else dy / _divisors(dy, sequences, xp))[owner]
     if pool_type == "max":
-        # int32, because CuPy has no minimum.at for int64.
         rows = xp.arange(len(x), dtype="int32").reshape((len(x),) + (1,) * (x.ndim - 1))
         winners = xp.full(y.shape, len(x), "int32")
         xp.minimum.at(winners, owner, xp.where(x == y[owner], rows, len(x)))
