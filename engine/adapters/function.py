@@ -184,7 +184,7 @@ def widened(arrays: Sequence[Array]) -> list[Array]:
 def dys_for(outputs: Sequence[Array], seed: int) -> list[Array]:
     """Random, but zero for indices and for outputs that are not numbers."""
     return [
-        module_of(y).where(is_float(y) and is_ordinary(y), dy, dy.dtype.type(0))
+        module_of(y).where(is_ordinary(y), dy, 0) if is_float(y) else module_of(y).zeros_like(y)
         for y, dy in zip(outputs, random_dys(outputs, seed))
     ]
 
