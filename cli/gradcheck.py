@@ -12,7 +12,7 @@ from click.shell_completion import CompletionItem
 
 from ..engine.adapters import OPTIONS, gradcheck
 from ..engine.check.cases import check_case
-from ..engine.check.findings import Check
+from ..engine.check.findings import FUNCTION, Check
 from ..engine.check.fitting import requested_cases
 from ..engine.check.network import NetCheck
 from ..engine.check.operator import Plan
@@ -113,7 +113,7 @@ _operator_options = options.stacked(
     _require_option,
     click.option(
         "--repro",
-        type=click.Path(file_okay=False, path_type=Path),
+        type=click.Path(file_okay=False, writable=True, path_type=Path),
         metavar="DIR",
         help="Save each failure with its inputs, to be replayed on its own.",
     ),
@@ -241,7 +241,7 @@ def fn_command(
         with terminal.progress(f"checking {file}", None):
             functions = defined["forward"], defined["inputs"], defined.get("backward")
             report = gradcheck(*functions, seed, **keywords)
-    check = Check("function", str(file), report, report.contracts, notes=tuple(report.footer()))
+    check = Check(FUNCTION, str(file), report, report.contracts, notes=tuple(report.footer()))
     return replace(output, verbose=True).conclude([check], {})
 
 

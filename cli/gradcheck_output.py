@@ -95,6 +95,7 @@ def _entry(check: Check, replay: str | None) -> dict[str, Any]:
         "name": check.name,
         "place": check.place,
         "verdict": check.verdict,
+        "reason": check.reason,
         "attrs": dict(check.attrs),
         "kernel": "fast" if check.fast else "plain",
         "inputs": [{**asdict(row), "variable": check.variables.get(row.name)} for row in inputs],

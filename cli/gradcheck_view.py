@@ -10,7 +10,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from ..engine.check.findings import SKIPPED, Check, verdict_on
+from ..engine.check.findings import FUNCTION, SKIPPED, Check, verdict_on
 from ..engine.check.report import ErrorMap, InputReport, Resolution, Verdict
 from .terminal import Terminal, shape_text, table, text
 
@@ -100,6 +100,12 @@ def _attribute(value: object) -> str:
     return spelt if len(spelt) <= 30 else f"{spelt[:29]}…"
 
 
+def _shape(check: Check, row: InputReport) -> str:
+    """With the type that ran, but for an operator's usual float64."""
+    usual = check.type != FUNCTION and row.dtype == "float64"
+    return shape_text(row.shape) if usual else f"{shape_text(row.shape)} {row.dtype}"
+
+
 def _resolution(resolution: Resolution | None) -> str:
     return f"{resolution.factor:.0e}/{resolution.element:.0e}" if resolution else "-"
 
@@ -113,7 +119,7 @@ def _rows(
         return text(check.variables.get(row.name, row.name) if of_net else row.name)
 
     rows = [(check, row) for check in checks for row in _inputs(check)]
-    shapes = 2 + max([5, *(len(shape_text(row.shape)) for _, row in rows)])
+    shapes = 2 + max([5, *(len(_shape(check, row)) for check, row in rows)])
     longest = 4 + max([5, *(name(check, row).cell_len for check, row in rows)])
     names = max(12, min(longest, width - shapes - sum(_FIGURES.values())))
 
@@ -133,7 +139,7 @@ def _rows(
             errors = (
                 f"{e:.1e}" if measured else "-" for e in (row.max_abs_error, row.max_rel_error)
             )
-            figures = shape_text(row.shape), *errors, _resolution(row.resolution)
+            figures = _shape(check, row), *errors, _resolution(row.resolution)
             yield line(name(check, row), *figures, _verdict(row.verdict))
             yield from (_indented(text(note, "dim"), 4) for note in row.notes if verbose)
         for contract in check.broken:
@@ -151,7 +157,7 @@ def _explanation(check: Check, of_net: bool) -> Iterator[RenderableType]:
             continue
         variable = check.variables.get(row.name, row.name) if of_net else row.name
         name = row.name if variable == row.name else f"{row.name} = {variable}"
-        yield _indented(text(name, "bold") + text(f" ({shape_text(row.shape)}): {row.reason}"))
+        yield _indented(text(name, "bold") + text(f" ({_shape(check, row)}): {row.reason}"))
         facts = [
             *([row.witness] if row.witness else []),
             *(row.diagnosis.lines() if row.diagnosis else []),

@@ -10,6 +10,7 @@ from .contracts import Contract
 from .report import Report, Verdict
 
 END_TO_END = "end-to-end"
+FUNCTION = "function"
 SKIPPED = "skipped"
 
 
@@ -50,6 +51,15 @@ class Check:
         if self.broken:
             return Verdict.FAIL
         return SKIPPED if self.report is None else self.report.verdict
+
+    @property
+    def reason(self) -> str:
+        """Why it is no pass, in one line."""
+        if self.report is not None and self.report.verdict == self.verdict and self.report.reason:
+            return self.report.reason
+        if self.broken:
+            return f"{self.broken[0].name}: {self.broken[0].problem}"
+        return "; ".join(self.notes) if self.report is None else ""
 
     @property
     def failed(self) -> bool:

@@ -23,16 +23,9 @@ def save_junit(path: Path, title: str, checks: Sequence[Check]) -> None:
         )
         if tag := _TAGS.get(check.verdict):
             broken = [f"{contract.name}: {contract.problem}" for contract in check.broken]
-            reasons = [
-                check.report.reason if check.report is not None else "",
-                *broken,
-                *check.notes,
-            ]
             details = [*map(str, check.report.inputs if check.report is not None else ()), *broken]
             # XML cannot hold control characters, even as references.
-            result = ElementTree.SubElement(
-                case, tag, message=printable(next(filter(None, reasons), ""))
-            )
+            result = ElementTree.SubElement(case, tag, message=printable(check.reason))
             result.text = "\n".join(map(printable, "\n".join(details).split("\n")))
     for attribute, tag in {"failures": "failure", "errors": "error", "skipped": "skipped"}.items():
         suite.set(attribute, str(len(suite.findall(f"testcase/{tag}"))))

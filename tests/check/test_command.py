@@ -73,6 +73,7 @@ def test_a_failure_explains_itself(cli):
 def test_json_has_the_verdict_on_top_and_a_witness_below(cli):
     report = cli("paddle-gradcheck op prelu --json --plugin", WRONG_PRELU).json
     assert next(iter(report.items())) == ("verdict", "fail")
+    assert [check["reason"][:2] for check in report["checks"][:2]] == ["", "X:"]
     passed, failed = (check["inputs"][0] for check in report["checks"][:2])
     assert 0 < passed["resolution"]["factor"] < 1e-4
     # With alpha -0.3, the wrong backward passes dy through whole.
@@ -165,7 +166,7 @@ def test_a_misshapen_output_is_bad_input_and_not_a_wrong_gradient(cli):
 @pytest.mark.parametrize(
     ("forward", "backward", "status", "message"),
     [
-        ("np.sin(x)", "dy * np.cos(x)", 0, "PASS"),
+        ("np.sin(x)", "dy * np.cos(x)", 0, "6×10 float64"),
         ("np.sin(x)", "-dy * np.cos(x)", 1, "sign"),
         ("x + np.random.rand()", "dy", 3, "random"),
         ("np.sin(x)", "1 / 0", 2, "ZeroDivisionError"),

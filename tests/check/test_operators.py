@@ -55,6 +55,13 @@ def test_the_other_inputs_are_sized_to_suit(name, shapes, attrs, expected):
     assert all(check.verdict == "pass" for case in cases for check in check_case(case, Plan()))
 
 
+def test_a_kernel_for_large_tensors_is_reached_by_shape():
+    case = requested_cases(registry.find("mul"), {"X": (256, 256), "Y": (256, 256)}, {})[0]
+    [check] = check_case(case, Plan(variants=True))
+    assert (check.fast, check.verdict) == (True, "pass")
+    assert "same as plain" in [contract.name for contract in check.contracts]
+
+
 def test_filters_suit_the_groups():
     for case in requested_cases(registry.find("conv2d"), {"X": (1, 21, 9, 9)}, {"groups": 7}):
         count, depth = case.shapes[1][:2]
