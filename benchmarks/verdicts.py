@@ -17,7 +17,7 @@ from pathlib import Path
 
 import numpy as np
 
-from paddle_netop.engine.check.function import gradcheck
+from paddle_netop.engine import gradcheck
 
 
 def witness_differs(witness, wrong, right):

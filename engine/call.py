@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from ..kernels import registry
-from ..kernels.arrays import Array
 from ..kernels.declaration import GRAD
 from ..kernels.devices import CPU, Device
 from ..kernels.errors import InputError, require
@@ -55,14 +54,6 @@ class Call:
         self._slots = [slot for slot in op.operator.inputs if slot.reads != "nothing"]
         self.kernel = self._choose_kernel()
         self.fills_buffers = "out" in self.kernel.keywords
-
-    def __call__(self, values: Mapping[str, Array]) -> dict[str, Array]:
-        """Run once on fresh buffers, and give the outputs."""
-        scope, xp = dict(values), self.context.device.xp
-        if self.fills_buffers:
-            scope |= {v: xp.empty(self.specs[v].shape, self.specs[v].dtype) for v in self.op.writes}
-        self.bind(scope)()
-        return {name: scope[name] for name in self.op.writes}
 
     def bind(self, scope: Scope) -> Callable[[], object]:
         """A function that runs the kernel on what `scope` holds at the time.

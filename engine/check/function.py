@@ -1,10 +1,9 @@
 """Check a backward against its forward, for any function of arrays."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -17,33 +16,6 @@ from .report import InputReport, Report, Verdict
 from .subject import Backward, Forward, Point, Precision, Subject, flatten, is_float
 
 UNREPEATABLE = "forward is random or keeps state: two calls on the same inputs differ"
-
-
-def gradcheck(
-    forward: Callable[..., Any],
-    inputs: Sequence[Any] | Array,
-    backward: Callable[..., Any] | None = None,
-    seed: int = 0,
-    *,
-    require: float | None = None,
-) -> Report:
-    """Check `backward(*inputs, *dys)` against finite differences of `forward(*inputs)`.
-
-    `forward` returns an array or a tuple of them. `backward` returns one gradient per input, and
-    None for an integer input. With `require`, a pass that could not have seen that relative error
-    in the whole gradient is inconclusive. The report is true only on a pass.
-    """
-    if backward is None:
-        raise InputError("plain arrays need a backward: backward(*inputs, *dys)")
-    return check_arrays(
-        lambda *xs: [_as_array(y, "an output") for y in _listed(forward(*xs))],
-        [_as_array(x, f"input {position}") for position, x in enumerate(_listed(inputs))],
-        lambda *xs: [
-            g if g is None else _as_array(g, "a gradient") for g in _listed(backward(*xs))
-        ],
-        seed,
-        require=require,
-    )
 
 
 def check_arrays(
@@ -174,13 +146,3 @@ def _in_both_types(given: Judge, wide: Judge, position: int) -> InputReport:
             return as_given
     note = f"the {precision.name} gradient is within {error:.1e} of the float64 one"
     return replace(report, notes=(*report.notes, note))
-
-
-def _listed(values: Any) -> Sequence[Any]:
-    return values if isinstance(values, tuple | list) else [values]
-
-
-def _as_array(value: Any, what: str) -> Array:
-    array = module_of(value).asarray(value)
-    errors.require(array.dtype.kind in "biufc", f"{what} is {type(value).__name__}, not an array")
-    return array

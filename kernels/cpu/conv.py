@@ -9,7 +9,7 @@ from ..windows import Pair, Window
 from . import winograd
 from .im2col import Im2col
 from .product import FLOPS_PER_ELEMENT
-from .threads import share
+from .threads import one_blas_thread, share
 
 
 def _method(
@@ -37,8 +37,9 @@ def blocked_conv(
     groups: int,
     out: Array,
 ) -> None:
-    method = _method(x, filters, strides, paddings, dilations, groups)
-    share(method.forward, len(x), _work(out, filters), bias, out)
+    with one_blas_thread():
+        method = _method(x, filters, strides, paddings, dilations, groups)
+        share(method.forward, len(x), _work(out, filters), bias, out)
 
 
 @conv2d.fast_backward("cpu")
@@ -56,8 +57,9 @@ def blocked_conv_grad(
 ) -> None:
     dx, dfilters, dbias = out
     if dx is not None or dfilters is not None:
-        method = _method(x, filters, strides, paddings, dilations, groups)
-        parts = share(method.backward, len(x), _work(dy, filters), dy, dx, dfilters is not None)
+        with one_blas_thread():
+            method = _method(x, filters, strides, paddings, dilations, groups)
+            parts = share(method.backward, len(x), _work(dy, filters), dy, dx, dfilters is not None)
         if dfilters is not None:
             dfilters[...] = sum(parts).reshape(filters.shape)
     if dbias is not None:

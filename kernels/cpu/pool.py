@@ -55,12 +55,12 @@ def _unpool_plane(x: Array, y: Array, dy: Array, dx: Array, g: Geometry, average
                     for j in range(width):
                         dx[top + i, left + j] += part
                 continue
-            best, winner = y[row, column], np.uintp(0)
-            for i in range(height):  # from the last to the first, so that the first is left
+            best, unclaimed = y[row, column], dy[row, column]
+            for i in range(height):
                 for j in range(width):
-                    at = (top + height - i - np.uintp(1), left + width - j - np.uintp(1))
-                    winner = at[0] * np.uintp(x.shape[1]) + at[1] if x[at] == best else winner
-            dx.ravel()[winner] += dy[row, column] if best == best else zero
+                    wins = x[top + i, left + j] == best
+                    dx[top + i, left + j] += unclaimed if wins else zero
+                    unclaimed = zero if wins else unclaimed
 
 
 @compiled

@@ -5,7 +5,7 @@ import numpy as np
 from ..arrays import Array
 from ..ops.product import mul
 from ..spec import Spec
-from .threads import GRAIN, share
+from .threads import one_blas_thread, share
 
 FLOPS_PER_ELEMENT = 32
 """Multiply-adds that BLAS does in the time that moving one element takes."""
@@ -23,6 +23,7 @@ def _inner(a: Array, b: Array, start: int, stop: int) -> Array:
     return a[:, start:stop] @ b[start:stop]
 
 
+@one_blas_thread()
 def product(a: Array, b: Array, out: Array) -> None:
     """Cut along the longest axis, so that what every thread must pack is the smallest operand."""
     (rows, inner), columns = a.shape, b.shape[1]
@@ -37,7 +38,8 @@ def product(a: Array, b: Array, out: Array) -> None:
 
 
 def _is_large(x: Spec, y: Spec, *_dout: Spec) -> bool:
-    return x.shape[0] * y.size // FLOPS_PER_ELEMENT >= 2 * GRAIN
+    """Large enough that BLAS would start its own threads."""
+    return x.shape[0] * y.size > 1 << 18
 
 
 @mul.fast("cpu", when=_is_large)

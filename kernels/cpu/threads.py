@@ -1,13 +1,16 @@
 """One pool of threads for fused loops and matrix products alike.
 
-BLAS's threads spin after each product and starve any other pool. So while work is shared out
-here, BLAS is held to one thread, and each part of a product runs on one of ours.
+BLAS's threads spin for milliseconds after each product, and starve any other pool. So fast kernels
+hold BLAS to one thread, and each part of a product runs on one of ours. The pool is bare queues,
+because `concurrent.futures` takes 150 µs longer to hand a part over and back.
 """
 
+import functools
 import os
 import threading
-from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from queue import SimpleQueue
 from typing import Any, TypeVar
 
 import numpy as np
@@ -22,8 +25,7 @@ GRAIN = 1 << 16
 
 _BLAS = ThreadpoolController().select(user_api="blas").lib_controllers
 THREADS: int = min((library.num_threads for library in _BLAS), default=os.cpu_count() or 1)
-_pool = ThreadPoolExecutor(max(THREADS - 1, 1))
-_in_use = threading.Lock()
+_blas_setting = threading.Lock()
 
 
 def share(task: Callable[..., T], count: int, work: int, *arguments: Any) -> list[T]:
@@ -33,21 +35,49 @@ def share(task: Callable[..., T], count: int, work: int, *arguments: Any) -> lis
     """
     if work < 2 * GRAIN or (parts := min(THREADS, count, work // GRAIN)) < 2:
         return [task(*arguments, 0, count)]
+    replies: list[SimpleQueue[Any]] = [SimpleQueue() for _ in range(1, parts)]
+    for part, reply in enumerate(replies, 1):
+        span = count * part // parts, count * (part + 1) // parts
+        _inbox(os.getpid(), part).put((functools.partial(task, *arguments, *span), reply))
+    try:
+        first = task(*arguments, 0, count // parts)
+    finally:
+        others = [reply.get() for reply in replies]
+    for result in others:
+        if isinstance(result, Exception):
+            raise result
+    return [first, *others]
 
-    def run(part: int) -> T:
-        with np.errstate(all="ignore"):  # each thread has its own setting
-            return task(*arguments, count * part // parts, count * (part + 1) // parts)
 
-    with _in_use:
+@functools.cache
+def _inbox(_process: int, _worker: int) -> SimpleQueue[Any]:
+    """Starts a worker at its first use. A forked process has none of its parent's."""
+    inbox: SimpleQueue[Any] = SimpleQueue()
+
+    def serve(task: Callable[[], object], reply: SimpleQueue[Any]) -> None:
+        try:
+            reply.put(task())
+        except Exception as error:
+            reply.put(error)
+
+    @np.errstate(all="ignore")  # each thread has its own setting
+    def work() -> None:
+        while True:
+            serve(*inbox.get())
+
+    threading.Thread(target=work, daemon=True).start()
+    return inbox
+
+
+@contextmanager
+def one_blas_thread() -> Iterator[None]:
+    with _blas_setting:
         before = [library.num_threads for library in _BLAS]
-        others: list[Future[T]] = []
         try:
             for library in _BLAS:
                 library.set_num_threads(1)
-            others += (_pool.submit(run, part) for part in range(1, parts))
-            return [run(0), *(other.result() for other in others)]
+            yield
         finally:
-            wait(others)
             for library, threads in zip(_BLAS, before):
                 library.set_num_threads(threads)
 

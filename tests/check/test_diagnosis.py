@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from gradient_cases import scaled, tanh_grad
 
-from paddle_netop.engine.check.function import gradcheck
+from paddle_netop.engine import gradcheck
 
 X = np.random.default_rng(0).normal(size=(12, 20))
 

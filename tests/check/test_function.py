@@ -10,7 +10,8 @@ import pytest
 from awkward_cases import tf32_matmul
 from gradient_cases import bf16, relu, scaled, tanh_grad
 
-from paddle_netop.engine.check.function import check_arrays, gradcheck
+from paddle_netop.engine import gradcheck
+from paddle_netop.engine.check.function import check_arrays
 from paddle_netop.engine.check.subject import BFLOAT16
 from paddle_netop.kernels.errors import InputError, UserCodeError
 

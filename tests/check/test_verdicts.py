@@ -5,7 +5,7 @@ import gradient_cases
 import numpy as np
 import pytest
 
-from paddle_netop.engine.check.function import gradcheck
+from paddle_netop.engine import gradcheck
 
 SEEDS = [0, 1]
 BUILDERS = [

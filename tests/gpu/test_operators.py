@@ -8,6 +8,7 @@ import pytest
 from gpu.cases import HARD_CASES, NON_FINITE_CASES, SAMPLES, networks
 
 from paddle_netop.engine.call import Call, Context
+from paddle_netop.engine.check.pairs import run_call
 from paddle_netop.engine.runner import Run, Settings
 from paddle_netop.kernels.arrays import to_host
 
@@ -31,7 +32,9 @@ def assert_same(op, program, context, layout=lambda array: array):
     xp = context.device.xp
     inputs = {name: layout(xp.asarray(program.scope[name])) for name in op.values_read}
     call = Call(op, program.specs, context)
-    for name, found in call(inputs).items():
+    specs = {name: program.specs[name] for name in op.writes}
+    dirty = {name: xp.full(spec.shape, 7, spec.dtype) for name, spec in specs.items()}
+    for name, found in run_call(call, inputs, dirty).items():
         expected = program.scope[name]
         assert isinstance(found, xp.ndarray)
         assert (found.shape, found.dtype) == (expected.shape, expected.dtype)
