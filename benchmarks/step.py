@@ -1,18 +1,22 @@
 """A float32 forward and backward step: ours against PyTorch eager and JAX jit.
 
-Each runner has a process of its own, and they take turns. Memory is read from Linux's /proc.
+Each runner has a process of its own, and they take short turns. A ratio is the median over rounds
+of the ratio within a round, which holds while a shared machine's speed drifts. Memory is read
+from Linux's /proc.
 """
 
 import argparse
-import json
+import itertools
 import math
 import os
 import statistics
 import subprocess
 import sys
 import tempfile
+import time
 import timeit
 from pathlib import Path
+from subprocess import PIPE
 
 import numpy as np
 
@@ -49,7 +53,7 @@ def product_flops(network):
 def product_peak(size=2048):
     a = np.random.default_rng(0).random((size, size), np.float32)
     b, out = a.T.copy(), np.empty_like(a)
-    return 2 * size**3 / min(timeit.repeat(lambda: np.matmul(a, b, out=out), number=1, repeat=10))
+    return 2 * size**3 / min(timeit.repeat(lambda: np.matmul(a, b, out=out), number=1, repeat=40))
 
 
 def largest_difference(ours, theirs):
@@ -59,44 +63,48 @@ def largest_difference(ours, theirs):
         return max(float(np.linalg.norm(a[k] - b[k]) / np.linalg.norm(b[k])) for k in a)
 
 
+class Worker:
+    def __init__(self, runner, form, net, feed, device):
+        self.runner, self.gradients = runner, feed.with_name(f"{runner}-{form}.npz")
+        words = runner, form, net, feed, device, self.gradients
+        command = [sys.executable, HERE / "worker.py", *words]
+        self.process = subprocess.Popen(command, stdin=PIPE, stdout=PIPE, text=True)
+        assert self.process.stdout.readline() == "ready\n", f"{runner} did not start"
+        self.turns = []
+
+    def take_turn(self, seconds):
+        time.sleep(0.05)  # until the last one's threads have stopped spinning
+        print(seconds, file=self.process.stdin, flush=True)
+        self.turns.append(float(self.process.stdout.readline()))
+
+    def finish(self):
+        self.peak_bytes = int(self.process.communicate()[0])
+
+
 def benchmark(net, peers, arguments, folder):
+    """Each runner's median step in each round, its peak memory, and how far gradients differ."""
     path, feed = HERE / "networks" / f"{net}.json", folder / "feed.npz"
     network = load_network(path)
     write_feed(network, feed)
     has_images = any(len(variable.shape) == 4 for variable in network.variables.values())
     forms = ["default", "channels_last"][: 1 + has_images]
-    runs = {(runner, form): [] for runner in peers for form in forms}
-    runs = {("ours", "default"): [], **runs}
+    entrants = [("ours", "default"), *itertools.product(peers, forms)]
+    workers = [Worker(*entrant, path, feed, arguments.device) for entrant in entrants]
     for _ in range(arguments.rounds):
-        for (runner, form), figures in runs.items():
-            words = (
-                runner,
-                form,
-                path,
-                feed,
-                arguments.device,
-                arguments.seconds,
-                folder / f"{runner}-{form}.npz",
-            )
-            command = [sys.executable, HERE / "worker.py", *map(str, words)]
-            figures.append(
-                json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
-            )
+        for worker in workers:
+            worker.take_turn(arguments.seconds)
+    for worker in workers:
+        worker.finish()
 
-    row = {"net": net, "flops": product_flops(network), "difference": 0.0}
-    for (runner, form), figures in runs.items():
-        difference = largest_difference(
-            folder / "ours-default.npz", folder / f"{runner}-{form}.npz"
-        )
-        # In float32, a few values round to the other side of a kink.
-        assert difference < 5e-3, (
-            f"{net}: {runner}'s gradients differ from ours by {difference:.1e}"
-        )
-        row["difference"] = max(row["difference"], difference)
-        for key in "median_s", "peak_bytes":  # a peer gets the better of its forms on each count
-            figure = statistics.median(run[key] for run in figures)
-            row[runner, key] = min(row.get((runner, key), math.inf), figure)
-    return row
+    difference = max(largest_difference(workers[0].gradients, w.gradients) for w in workers[1:])
+    # In float32, a few values round to the other side of a kink.
+    assert difference < 5e-3, f"{net}: a peer's gradients differ from ours by {difference:.1e}"
+    turns, peaks = {}, {}
+    for runner in "ours", *peers:  # a peer gets the better of its forms on each count
+        own = [worker for worker in workers if worker.runner == runner]
+        turns[runner] = np.array(min((worker.turns for worker in own), key=np.median))
+        peaks[runner] = min(worker.peak_bytes for worker in own)
+    return turns, peaks, difference
 
 
 def main():
@@ -105,8 +113,8 @@ def main():
     parser.add_argument(
         "--device", default="cpu", help="cpu or gpu[:N]; on a GPU, PyTorch is the only peer"
     )
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--seconds", type=float, default=1.5, help="for each runner in each round")
+    parser.add_argument("--rounds", type=int, default=30)
+    parser.add_argument("--seconds", type=float, default=0.2, help="for each runner in each round")
     arguments = parser.parse_args()
     on_cpu = arguments.device == "cpu"
     os.environ["CUPY_TF32"] = "0"  # the peer has it off too
@@ -115,18 +123,18 @@ def main():
     ratios = []
     for net in arguments.nets:
         with tempfile.TemporaryDirectory() as folder:
-            row = benchmark(net, peers, arguments, Path(folder))
-        seconds = {runner: row[runner, "median_s"] for runner in ["ours", *peers]}
-        ours, fastest = seconds["ours"], min(seconds[peer] for peer in peers)
-        ratios.append((seconds["torch"] / ours, fastest / ours))
-        cells = {"net": net, **{f"{name}, ms": f"{1e3 * s:.3g}" for name, s in seconds.items()}}
+            turns, peaks, difference = benchmark(net, peers, arguments, Path(folder))
+        speedups = {peer: np.median(turns[peer] / turns["ours"]) for peer in peers}
+        ratios.append((speedups["torch"], min(speedups.values())))
+        cells = {"net": net}
+        cells |= {f"{runner}, ms": f"{1e3 * np.median(s):.3g}" for runner, s in turns.items()}
         cells["× torch"] = f"{ratios[-1][0]:.2f}"
         if on_cpu:
             cells["× faster peer"] = f"{ratios[-1][1]:.2f}"
-            for runner in "ours", "torch":
-                cells[f"{runner}, MiB"] = f"{row[runner, 'peak_bytes'] / 2**20:.1f}"
-            cells["share of peak"] = f"{row['flops'] / ours / peak:.0%}"
-        cells["gradients differ by"] = f"{row['difference']:.0e}"
+            cells |= {f"{name}, MiB": f"{peaks[name] / 2**20:.1f}" for name in ("ours", "torch")}
+            flops = product_flops(load_network(HERE / "networks" / f"{net}.json"))
+            cells["share of peak"] = f"{flops / np.median(turns['ours']) / peak:.0%}"
+        cells["gradients differ by"] = f"{difference:.0e}"
         if len(ratios) == 1:
             print("| " + " | ".join(cells) + " |\n" + "|---" * len(cells) + "|")
         print("| " + " | ".join(cells.values()) + " |", flush=True)

@@ -1,8 +1,11 @@
-"""Times one runner on one net, in a process of its own, and prints the figures as JSON."""
+"""One runner on one net, in a process of its own.
+
+For each number on stdin it steps for that many seconds, and prints the median step. At the end it
+prints its peak memory, and saves its gradients.
+"""
 
 import ctypes
 import gc
-import json
 import re
 import sys
 import time
@@ -42,7 +45,7 @@ def reset_peak():
     return resident_bytes("VmRSS")
 
 
-def measure(runner, form, net, feed, device, seconds, gradients):
+def serve(runner, form, net, feed, device, gradients):
     build = {"ours": our_step, "torch": torch_step, "jax": jax_step}[runner]
     build(net, dict(np.load(feed)), device, form)[0]()  # loads every library and kernel
     baseline = reset_peak()
@@ -50,19 +53,21 @@ def measure(runner, form, net, feed, device, seconds, gradients):
     step, to_numpy = build(net, dict(np.load(feed)), device, form)
     for _ in range(5):
         step()
-    times, deadline = [], time.perf_counter() + float(seconds)
-    while len(times) < 5 or time.perf_counter() < deadline:
-        start = time.perf_counter()
-        step()
-        times.append(time.perf_counter() - start)
-    peak = resident_bytes("VmHWM") - baseline
+    print("ready", flush=True)
+    for seconds in sys.stdin:
+        step()  # the others' turns have emptied the caches
+        times, deadline = [], time.perf_counter() + float(seconds)
+        while (start := time.perf_counter()) < deadline:
+            step()
+            times.append(time.perf_counter() - start)
+        print(np.median(times), flush=True)
+    print(resident_bytes("VmHWM") - baseline)
 
     results = {
         name.removesuffix("@GRAD"): to_numpy(v) for name, v in step().items() if name != "loss"
     }
     np.savez(gradients, **results)
-    return {"median_s": float(np.median(times)), "peak_bytes": peak}
 
 
 if __name__ == "__main__":
-    print(json.dumps(measure(*sys.argv[1:])))
+    serve(*sys.argv[1:])

@@ -137,9 +137,26 @@ class Call:
             if name != EMPTY
         ]
 
+        slots = op.operator.outputs
+        is_flat = not any(slot.variadic for slot in slots)
+
         def store(result: Any) -> None:
+            """The usual case, at a fraction of the cost: arrays that are just as declared."""
+            values = result if type(result) is tuple else (result,)
+            if is_flat and len(values) == len(slots):
+                for position, _, _, name, spec in targets:
+                    value = scope[name] = values[position]
+                    if type(value) is not xp.ndarray or (
+                        value.dtype != spec.dtype or value.shape != spec.shape
+                    ):
+                        break
+                else:
+                    return
+            convert_and_store(result)
+
+        def convert_and_store(result: Any) -> None:
             try:
-                entries = per_slot(op.operator.outputs, result)
+                entries = per_slot(slots, result)
             except InputError as error:
                 raise ResultError(f"{op}: the kernel {error}") from None
             for position, index, slot, name, spec in targets:

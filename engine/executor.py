@@ -12,7 +12,7 @@ from .call import Call, Context, Scope
 from .infer import infer, legal_ids
 from .memory import plan_memory, require_room
 from .op import Op
-from .optimizer import optimize
+from .optimizer import prune
 
 
 class Program:
@@ -39,7 +39,7 @@ class Program:
                 self._legal[name].setdefault(legal, op)
 
         self.keep = list(self.specs if keep is None else keep)
-        ops = ops if keep is None else optimize(ops, self.specs, self.keep)
+        ops = ops if keep is None else prune(ops, self.keep)
         self.calls = [Call(op, self.specs, self.context) for op in ops if op.writes]
         layout = plan_memory(self.calls, self.specs, self.keep)
         fed_bytes = sum(spec.nbytes for spec in inputs.values())
@@ -63,20 +63,13 @@ class Program:
 
     def run(self) -> dict[str, Array]:
         """One step. Gives the kept tensors."""
-        with np.errstate(all="ignore"):
-            try:
-                for step in self._steps:
-                    step()
-            except (Exception, SystemExit):
-                with user_code(str(self.calls[self._steps.index(step)].op)):
-                    raise
+        self._take(self._steps)
         return {name: self.scope[name] for name in self.keep}
 
     def trace(self) -> Iterator[Call]:
         """One step, pausing after each call, while its outputs are in `scope`."""
         for call, step in zip(self.calls, self._steps):
-            with np.errstate(all="ignore"), user_code(str(call.op)):
-                step()
+            self._take((step,))
             yield call
 
     def first_non_finite(self) -> str:
@@ -89,6 +82,15 @@ class Program:
                         return f"{call.op}: its input {culprit!r} holds a NaN or an infinity"
                     return f"{call.op}: made the first NaN or infinity, in {name!r}"
         return "an input holds a NaN or an infinity"
+
+    @np.errstate(all="ignore")
+    def _take(self, steps: Iterable[Callable[[], object]]) -> None:
+        try:
+            for step in steps:
+                step()
+        except (Exception, SystemExit):
+            with user_code(str(self.calls[self._steps.index(step)].op)):
+                raise
 
     def _buffers(self, offsets: Mapping[str, int], size: int) -> Scope:
         block = self.context.device.xp.empty(size + 64, np.uint8)

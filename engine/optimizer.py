@@ -1,14 +1,9 @@
 """Rewrites between the graph and its execution. The net that users dump stays the plain one."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import replace
 
-from ..kernels.spec import Spec
 from .op import EMPTY, Op
-
-
-def optimize(ops: list[Op], specs: Mapping[str, Spec], keep: Collection[str]) -> list[Op]:
-    return prune(ops, keep)
 
 
 def prune(ops: list[Op], keep: Collection[str]) -> list[Op]:

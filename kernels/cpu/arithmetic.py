@@ -6,7 +6,8 @@ from ..arrays import Array
 from ..ops.arithmetic import add, add_two, rowwise_add
 from ..spec import Spec
 from .jit import compiled
-from .threads import share, share_ufunc
+from .rows import add_row, copy_row
+from .threads import share, share_sum, share_ufunc
 
 
 @add_two.fast("cpu", overwrites="X")
@@ -36,13 +37,12 @@ def _add_to_rows(x: Array, b: Array, y: Array, start: int, stop: int) -> None:
 
 
 @compiled
-def _sum_rows(dy: Array, width: int, start: int, stop: int) -> Array:
-    total = np.zeros(width)
+def _sum_rows(dy: Array, sums: Array, start: int, stop: int) -> None:
+    width = len(sums)
+    wide = np.zeros(width)
     for row in range(start, stop):
-        dys = dy[row * width : (row + 1) * width]
-        for i in range(width):
-            total[i] += dys[i]
-    return total
+        add_row(dy[row * width : (row + 1) * width], wide)
+    copy_row(wide, sums)
 
 
 @rowwise_add.fast("cpu", when=lambda x, b: x.size > 0, overwrites="X")
@@ -54,6 +54,6 @@ def fused_rowwise_add(x: Array, b: Array, *, out: Array) -> None:
 def fused_rowwise_add_grad(b: Spec, dy: Array, *, wanted: tuple[bool, bool]) -> tuple[Array, Array]:
     if not wanted[1]:
         return dy, None
-    width = b.shape[0]
-    first, *others = share(_sum_rows, dy.size // width, dy.size, dy.ravel(), width)
-    return dy, sum(others, first)
+    db = np.empty(b.shape, dy.dtype)
+    share_sum(_sum_rows, dy.size // len(db), dy.size, dy.ravel(), db)
+    return dy, db

@@ -6,7 +6,7 @@ from ..arrays import Array
 from ..ops.context import context_projection
 from ..spec import Sequences, Spec
 from .jit import compiled, inlined
-from .rows import add_row, as_rows, copy_row
+from .rows import add_row, as_rows, clear, copy_row
 from .threads import share
 
 
@@ -44,7 +44,7 @@ def _data_gradient(
 ) -> None:
     for row in range(start, stop):
         first, end = offsets[owner[row]], offsets[owner[row] + 1]
-        dx[row] = 0
+        clear(dx[row])
         for j in range(dy.shape[1]):
             if first <= row - shift - j < end:
                 add_row(dy[row - shift - j, j], dx[row])

@@ -1,15 +1,15 @@
 """Convolution, with the images shared among threads."""
 
-import numpy as np
-
 from ..arrays import Array
 from ..ops.conv import conv2d
 from ..spec import Spec
 from ..windows import Pair, Window
 from . import winograd
 from .im2col import Im2col
+from .jit import compiled
 from .product import FLOPS_PER_ELEMENT
-from .threads import one_blas_thread, share
+from .rows import as_planes, total
+from .threads import one_blas_thread, share, share_sum
 
 
 def _method(
@@ -19,6 +19,15 @@ def _method(
     if winograd.applies(x.shape[1], len(filters), len(x), window, groups):
         return winograd.Winograd(x, filters, window)
     return Im2col(x, filters, window, groups)
+
+
+@compiled
+def _channel_sums(dy: Array, sums: Array, start: int, stop: int) -> None:
+    for channel in range(len(sums)):
+        wide = 0.0
+        for n in range(start, stop):
+            wide += total(dy[n, channel])
+        sums[channel] = wide
 
 
 def _work(y: Array, filters: Array) -> int:
@@ -63,4 +72,4 @@ def blocked_conv_grad(
         if dfilters is not None:
             dfilters[...] = sum(parts).reshape(filters.shape)
     if dbias is not None:
-        np.sum(dy, (0, 2, 3), out=dbias)
+        share_sum(_channel_sums, len(dy), dy.size, as_planes(dy), dbias)

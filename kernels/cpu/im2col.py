@@ -1,5 +1,6 @@
 """Convolution as matrix products with unfolded windows, in blocks that stay in cache."""
 
+import functools
 import math
 from collections.abc import Iterator
 
@@ -9,9 +10,10 @@ from ..arrays import Array
 from ..ops.conv import by_group
 from ..windows import Window
 from .jit import compiled
+from .scratch import scratch
 from .simd import SHORT, add_short, copy_short
 
-_BLOCK_BYTES = 1 << 19
+_BLOCK_BYTES = 1 << 20
 _LEAST_COLUMNS = 256  # fewer would not repay BLAS's packing of the filters
 
 
@@ -40,75 +42,81 @@ def _fold(columns: Array, taps: Array, rows: Array, width: int, step: int, image
             at += width
 
 
+@functools.lru_cache(256)
 def _offsets(counts: tuple[int, ...], strides: tuple[int, ...]) -> Array:
     return np.tensordot(strides, np.indices(counts), 1).ravel()
 
 
 class Im2col:
-    """A block is several small images, or a band of rows of a large one."""
+    """A block is several small images, or a band of rows of a large one.
+
+    Each image has a product of its own, which BLAS reads and writes where it lies. But very small
+    ones are `merged` into one product, through a copy.
+    """
 
     def __init__(self, x: Array, filters: Array, window: Window, groups: int) -> None:
         self.x, self.window, self.filters = x, window, by_group(filters, groups)
         height, self.width = window.positions
-        depth = x.shape[1] * math.prod(window.size)
-        columns = max(_BLOCK_BYTES // (x.itemsize * (depth + len(filters))), _LEAST_COLUMNS)
+        self.depth = x.shape[1] * math.prod(window.size)
+        columns = max(_BLOCK_BYTES // (x.itemsize * (self.depth + len(filters))), _LEAST_COLUMNS)
         self.images = min(max(1, columns // (height * self.width)), max(1, len(x)))
         self.band = math.ceil(height / math.ceil(height * self.width / columns))
+        self.merged = self.images > 1 and height * self.width < _LEAST_COLUMNS
 
         rows, line = window.padded
         plane, (down, across) = rows * line, window.dilations
-        self.taps = _offsets((x.shape[1], *window.size), (plane, down * line, across))
-        self.rows = _offsets((self.images, height), (x.shape[1] * plane, window.strides[0] * line))
+        apart, together = (1, self.images) if self.merged else (self.images, 1)
+        image = x.shape[1] * plane
+        self.taps = _offsets((apart, x.shape[1], *window.size), (image, plane, down * line, across))
+        self.rows = _offsets((together, height), (image, window.strides[0] * line))
 
     def forward(self, bias: Array | None, y: Array, start: int, stop: int) -> None:
-        padded, columns, products = self._scratch()
+        padded, _, columns = self._scratch()
         for images, bands in self._blocks(start, stop):
             source = self._pad(self.x[images], padded)
             for band in bands:
-                target = y[images, :, band]
-                product = self._matrices(products, target, len(self.filters[0]))
-                np.matmul(self.filters, self._unfolded(source, band, target, columns), out=product)
-                result = self._like(product, target)
-                np.add(result, 0 if bias is None else bias[:, None, None], out=target)
+                block = y[images, :, band]
+                product = self._matrices(block)
+                np.matmul(self.filters, self._unfolded(source, band, product, columns), out=product)
+                if bias is not None:
+                    product += bias.reshape(len(self.filters), -1, 1)
+                if self.merged:
+                    block[...] = product.reshape(-1, len(block), *block.shape[2:]).swapaxes(0, 1)
 
     def backward(
         self, dy: Array, dx: Array | None, want_filters: bool, start: int, stop: int
     ) -> Array:
         """Fill this part of dx, and give its share of the filters' gradient."""
-        padded, columns, products = self._scratch()
-        dpadded, dfilters = np.empty_like(padded), np.zeros_like(self.filters)
+        padded, dpadded, columns = self._scratch()
+        dfilters = np.zeros_like(self.filters)
         for images, bands in self._blocks(start, stop):
             source = self._pad(self.x[images], padded)
             if dx is not None:
                 dpadded.fill(0)
             for band in bands:
-                block = dy[images, :, band]
-                dproduct = self._matrices(products, block, len(self.filters[0]))
-                np.copyto(self._like(dproduct, block), block)
+                dproduct = self._matrices(dy[images, :, band])
                 if want_filters:
-                    dfilters += dproduct @ self._unfolded(source, band, block, columns).swapaxes(
-                        1, 2
-                    )
+                    parts = dproduct @ self._unfolded(source, band, dproduct, columns).mT
+                    dfilters += parts.sum(0) if len(parts) > 1 else parts[0]
                 if dx is not None:
-                    dcolumns = self._matrices(columns, block, self.filters.shape[2])
-                    np.matmul(self.filters.swapaxes(1, 2), dproduct, out=dcolumns)
-                    _fold(columns, *self._runs(band, block), dpadded.ravel())
+                    np.matmul(self.filters.mT, dproduct, out=self._beside(dproduct, columns))
+                    _fold(columns, *self._runs(band, dproduct), dpadded.ravel())
             if dx is not None:
                 dx[images] = self.window.interior(dpadded)[: len(source)]
         return dfilters
 
-    def _scratch(self) -> tuple[Array, Array, Array]:
-        positions, dtype = self.images * self.band * self.width, self.x.dtype
-        return (
-            self.window.canvas(self.x[: self.images], 0, np),
-            np.empty(len(self.taps) * positions, dtype),
-            np.empty(math.prod(self.filters.shape[:2]) * positions, dtype),
+    def _scratch(self) -> list[Array]:
+        """Padded images, their gradient, and columns."""
+        canvas = self.images, self.x.shape[1], *self.window.padded
+        arrays = scratch(
+            self.x, canvas, canvas, (self.depth * self.images * self.band * self.width,)
         )
+        arrays[0].fill(0)
+        return arrays
 
     def _blocks(self, start: int, stop: int) -> Iterator[tuple[slice, list[slice]]]:
-        bands = [
-            slice(top, top + self.band) for top in range(0, self.window.positions[0], self.band)
-        ]
+        tops = range(0, self.window.positions[0], self.band)
+        bands = [slice(top, top + self.band) for top in tops]
         for first in range(start, stop, self.images):
             yield slice(first, min(first + self.images, stop)), bands
 
@@ -118,19 +126,20 @@ class Im2col:
         self.window.interior(padded)[: len(images)] = images
         return padded[: len(images)]
 
-    def _runs(self, band: slice, block: Array) -> tuple[Array, Array, int, int]:
-        rows = self.rows[band.start : band.start + len(block) * block.shape[2]]
-        return self.taps, rows, self.width, self.window.strides[1]
+    def _matrices(self, block: Array) -> Array:
+        """Outputs as [product, group, filter, position]: a view, unless images are merged."""
+        stacked = block.swapaxes(0, 1)[None] if self.merged else block
+        return stacked.reshape(len(stacked), *self.filters.shape[:2], -1)
 
-    def _unfolded(self, source: Array, band: slice, block: Array, columns: Array) -> Array:
-        _unfold(source.ravel(), *self._runs(band, block), columns)
-        return self._matrices(columns, block, self.filters.shape[2])
+    def _beside(self, product: Array, columns: Array) -> Array:
+        """The columns that `product` is made of, as [product, group, tap, position]."""
+        count, groups, _, positions = product.shape
+        return columns[: count * self.depth * positions].reshape(count, groups, -1, positions)
 
-    def _matrices(self, scratch: Array, block: Array, rows: int) -> Array:
-        """[group, rows, the block's positions]"""
-        shape = len(self.filters), rows, block.size // block.shape[1]
-        return scratch[: math.prod(shape)].reshape(shape)
+    def _runs(self, band: slice, product: Array) -> tuple[Array, Array, int, int]:
+        rows = self.rows[band.start : band.start + product.shape[3] // self.width]
+        return self.taps[: len(product) * self.depth], rows, self.width, self.window.strides[1]
 
-    @staticmethod
-    def _like(product: Array, block: Array) -> Array:
-        return product.reshape(block.shape[1], len(block), *block.shape[2:]).swapaxes(0, 1)
+    def _unfolded(self, source: Array, band: slice, product: Array, columns: Array) -> Array:
+        _unfold(source.ravel(), *self._runs(band, product), columns)
+        return self._beside(product, columns)

@@ -4,7 +4,7 @@ from ..arrays import Array
 from ..ops.lookup import lookup_table
 from ..spec import Spec
 from .jit import compiled
-from .rows import add_row, as_rows, copy_row
+from .rows import add_row, as_rows, clear, copy_row
 from .threads import share
 
 
@@ -17,7 +17,7 @@ def _gather(table: Array, ids: Array, y: Array, start: int, stop: int) -> None:
 @compiled
 def _scatter(ids: Array, dy: Array, dtable: Array, start: int, stop: int) -> None:
     """Each thread owns some rows of the table, so no two add to the same one."""
-    dtable[start:stop].ravel()[:] = 0
+    clear(dtable[start:stop].reshape(-1))
     for i, row in enumerate(ids):
         if start <= row < stop:
             add_row(dy[i], dtable[row])

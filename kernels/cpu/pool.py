@@ -6,6 +6,7 @@ from ..arrays import Array
 from ..ops.pool import pool2d
 from ..windows import Pair
 from .jit import compiled, inlined
+from .rows import clear
 from .threads import share
 
 Geometry = tuple[int, int, int, int, int, int]
@@ -25,64 +26,63 @@ def _span(position: int, size: int, stride: int, padding: int, limit: int) -> tu
 
 
 @inlined
-def _pool_plane(x: Array, y: Array, g: Geometry, average: bool) -> None:
-    for row in range(y.shape[0]):
-        top, height = _span(row, g[0], g[2], g[4], x.shape[0])
-        for column in range(y.shape[1]):
-            left, width = _span(column, g[1], g[3], g[5], x.shape[1])
-            best, total, is_nan = x[top, left], 0.0, False
-            for i in range(height):
-                for j in range(width):
-                    value = x[top + i, left + j]
-                    best, total = value if value > best else best, total + value
-                    is_nan |= value != value
-            y[row, column] = (
-                total / (height * width) if average else x.dtype.type(np.nan) if is_nan else best
-            )
+def _pool(x: Array, y: Array, g: Geometry, average: bool) -> None:
+    for plane in range(len(x)):
+        for row in range(y.shape[1]):
+            top, height = _span(row, g[0], g[2], g[4], x.shape[1])
+            for column in range(y.shape[2]):
+                left, width = _span(column, g[1], g[3], g[5], x.shape[2])
+                best, total, is_nan = x[plane, top, left], 0.0, False
+                for i in range(height):
+                    for j in range(width):
+                        value = x[plane, top + i, left + j]
+                        best, total = value if value > best else best, total + value
+                        is_nan |= value != value
+                largest = x.dtype.type(np.nan) if is_nan else best
+                y[plane, row, column] = total / (height * width) if average else largest
 
 
 @inlined
-def _unpool_plane(x: Array, y: Array, dy: Array, dx: Array, g: Geometry, average: bool) -> None:
-    zero = x.dtype.type(0)
-    dx.ravel()[:] = 0
-    for row in range(y.shape[0]):
-        top, height = _span(row, g[0], g[2], g[4], x.shape[0])
-        for column in range(y.shape[1]):
-            left, width = _span(column, g[1], g[3], g[5], x.shape[1])
-            if average:
-                part = dy[row, column] / (height * width)
+def _unpool(x: Array, y: Array, dy: Array, dx: Array, g: Geometry, average: bool) -> None:
+    for plane in range(len(x)):
+        for row in range(y.shape[1]):
+            top, height = _span(row, g[0], g[2], g[4], x.shape[1])
+            for column in range(y.shape[2]):
+                left, width = _span(column, g[1], g[3], g[5], x.shape[2])
+                best, given = y[plane, row, column], dy[plane, row, column]
+                # A branch on which value won would be mispredicted, so the losers are counted.
+                searching, losers = np.uintp(1), np.uintp(0)
                 for i in range(height):
                     for j in range(width):
-                        dx[top + i, left + j] += part
-                continue
-            best, unclaimed = y[row, column], dy[row, column]
-            for i in range(height):
-                for j in range(width):
-                    wins = x[top + i, left + j] == best
-                    dx[top + i, left + j] += unclaimed if wins else zero
-                    unclaimed = zero if wins else unclaimed
+                        if average:
+                            dx[plane, top + i, left + j] += given / (height * width)
+                        searching &= np.uintp(x[plane, top + i, left + j] != best)
+                        losers += searching
+                if not average and not searching:
+                    dx[plane, top + losers // width, left + losers % width] += given
 
 
 @compiled
 def _forward(x: Array, y: Array, g: Geometry, average: bool, start: int, stop: int) -> None:
-    for plane in range(start, stop):
-        if average:
-            _pool_plane(x[plane], y[plane], g, True)
-        elif g == _HALVING:
-            _pool_plane(x[plane], y[plane], _HALVING, False)
-        else:
-            _pool_plane(x[plane], y[plane], g, False)
+    x, y = x[start:stop], y[start:stop]
+    if average:
+        _pool(x, y, g, True)
+    elif g == _HALVING:
+        _pool(x, y, _HALVING, False)
+    else:
+        _pool(x, y, g, False)
 
 
 @compiled
 def _backward(
     x: Array, y: Array, dy: Array, dx: Array, g: Geometry, average: bool, start: int, stop: int
 ) -> None:
-    for plane in range(start, stop):
-        if g == _HALVING and not average:
-            _unpool_plane(x[plane], y[plane], dy[plane], dx[plane], _HALVING, False)
-        else:
-            _unpool_plane(x[plane], y[plane], dy[plane], dx[plane], g, average)
+    x, y, dy, dx = x[start:stop], y[start:stop], dy[start:stop], dx[start:stop]
+    clear(dx.reshape(-1))
+    if g == _HALVING and not average:
+        _unpool(x, y, dy, dx, _HALVING, False)
+    else:
+        _unpool(x, y, dy, dx, g, average)
 
 
 def _over_planes(

@@ -8,7 +8,8 @@ from ..arrays import Array
 from ..formulas import prelu_dalpha, prelu_dx, prelu_value
 from ..ops.prelu import prelu
 from .jit import compiled, inlined
-from .threads import share
+from .rows import copy_row
+from .threads import share, share_sum
 
 _LONGEST_RUN = 4096  # so that a float32 sum stays accurate
 
@@ -41,8 +42,15 @@ def _forward(x: Array, alpha: Array, y: Array, repeats: int, position: int, stop
 
 @compiled
 def _backward(
-    x: Array, alpha: Array, dy: Array, dx: Array, repeats: int, position: int, stop: int
-) -> Array:
+    x: Array,
+    alpha: Array,
+    dy: Array,
+    repeats: int,
+    dx: Array,
+    sums: Array,
+    position: int,
+    stop: int,
+) -> None:
     dalpha, zero = np.zeros(len(alpha)), x.dtype.type(0)
     while position < stop:
         index, end = _next_run(position, stop, repeats, len(alpha))
@@ -59,7 +67,7 @@ def _backward(
                 dalphas[i] += prelu_dalpha(xs[i], dys[i], zero)
                 dxs[i] = prelu_dx(xs[i], alphas[i], dys[i])
         position = end
-    return dalpha
+    copy_row(dalpha, sums)
 
 
 def _repeats(x: Array, alpha: Array, mode: str) -> int:
@@ -78,7 +86,6 @@ def fused_prelu_grad(
 ) -> None:
     dx, dalpha = out
     flat_dx = np.empty(x.size, x.dtype) if dx is None else dx.ravel()
-    arrays = x.ravel(), alpha.ravel(), dy.ravel(), flat_dx
-    first, *others = share(_backward, x.size, x.size, *arrays, _repeats(x, alpha, mode))
-    if dalpha is not None:
-        dalpha.ravel()[:] = sum(others, first)
+    sums = np.empty(alpha.size, x.dtype) if dalpha is None else dalpha.ravel()
+    given = x.ravel(), alpha.ravel(), dy.ravel(), _repeats(x, alpha, mode)
+    share_sum(_backward, x.size, x.size, *given, flat_dx, sums)

@@ -5,7 +5,7 @@ import numpy as np
 from ..arrays import Array
 from ..ops.product import mul
 from ..spec import Spec
-from .threads import one_blas_thread, share
+from .threads import one_blas_thread, share, share_sum
 
 FLOPS_PER_ELEMENT = 32
 """Multiply-adds that BLAS does in the time that moving one element takes."""
@@ -19,18 +19,17 @@ def _columns(a: Array, b: Array, out: Array, start: int, stop: int) -> None:
     np.matmul(a, b[:, start:stop], out=out[:, start:stop])
 
 
-def _inner(a: Array, b: Array, start: int, stop: int) -> Array:
-    return a[:, start:stop] @ b[start:stop]
+def _inner(a: Array, b: Array, out: Array, start: int, stop: int) -> None:
+    np.matmul(a[:, start:stop], b[start:stop], out=out)
 
 
 @one_blas_thread()
 def product(a: Array, b: Array, out: Array) -> None:
     """Cut along the longest axis, so that what every thread must pack is the smallest operand."""
     (rows, inner), columns = a.shape, b.shape[1]
-    work = rows * inner * columns // FLOPS_PER_ELEMENT
+    work = rows * inner * columns // FLOPS_PER_ELEMENT + a.size + b.size + out.size
     if inner > 4 * max(rows, columns):
-        first, *others = share(_inner, inner, work, a, b)
-        out[...] = sum(others, first)
+        share_sum(_inner, inner, work, a, b, out)
     elif rows >= columns:
         share(_rows, rows, work, a, b, out)
     else:

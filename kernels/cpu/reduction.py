@@ -4,15 +4,13 @@ from ..arrays import Array
 from ..ops.reduction import mean
 from ..spec import Spec
 from .jit import compiled
+from .rows import total
 from .threads import share
 
 
 @compiled
 def _sum(x: Array, start: int, stop: int) -> float:
-    total, xs = 0.0, x[start:stop]
-    for i in range(len(xs)):
-        total += xs[i]
-    return total
+    return total(x[start:stop])
 
 
 @compiled

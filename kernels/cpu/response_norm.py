@@ -1,14 +1,12 @@
 """Response normalisation, an image at a time, so that its channels stay in cache."""
 
-import math
-
 import numpy as np
 
 from ..arrays import Array
 from ..formulas import response_norm_dx
 from ..ops.response_norm import cross_map_normal
 from .jit import compiled, inlined
-from .rows import add_row
+from .rows import add_row, as_planes
 from .threads import share
 
 _COST = 4  # elements moved in the time that one is normalised
@@ -72,15 +70,18 @@ def _backward(
                 direct[i] = response_norm_dx(xs[i], direct[i], row[i], factor)
 
 
-def _planes(x: Array) -> Array:
-    return x.ravel().reshape(*x.shape[:2], math.prod(x.shape[2:]))
-
-
 @cross_map_normal.fast("cpu")
 def fused_norm(x: Array, *, size: int, scale: float, pow: float, out: Array) -> None:
     number = x.dtype.type
     share(
-        _forward, len(x), _COST * x.size, _planes(x), size, number(scale), number(pow), _planes(out)
+        _forward,
+        len(x),
+        _COST * x.size,
+        as_planes(x),
+        size,
+        number(scale),
+        number(pow),
+        as_planes(out),
     )
 
 
@@ -88,7 +89,7 @@ def fused_norm(x: Array, *, size: int, scale: float, pow: float, out: Array) -> 
 def fused_norm_grad(
     x: Array, dy: Array, *, size: int, scale: float, pow: float, out: Array
 ) -> None:
-    number, arrays = x.dtype.type, (_planes(x), _planes(dy))
+    number, arrays = x.dtype.type, (as_planes(x), as_planes(dy))
     share(
-        _backward, len(x), _COST * x.size, *arrays, size, number(scale), number(pow), _planes(out)
+        _backward, len(x), _COST * x.size, *arrays, size, number(scale), number(pow), as_planes(out)
     )

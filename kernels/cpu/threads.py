@@ -49,6 +49,22 @@ def share(task: Callable[..., T], count: int, work: int, *arguments: Any) -> lis
     return [first, *others]
 
 
+def share_sum(task: Callable[..., None], count: int, work: int, *arguments: Any) -> None:
+    """`share` for a task that overwrites its last argument with its part of a sum."""
+    if work < 2 * GRAIN:
+        task(*arguments, 0, count)
+        return
+    *others, total = arguments
+
+    def part(start: int, stop: int) -> Array:
+        own = np.empty_like(total) if start else total
+        task(*others, own, start, stop)
+        return own
+
+    for own in share(part, count, work)[1:]:
+        total += own
+
+
 @functools.cache
 def _inbox(_process: int, _worker: int) -> SimpleQueue[Any]:
     """Starts a worker at its first use. A forked process has none of its parent's."""

@@ -2,7 +2,8 @@
 
 With d a 6×6 tile of the image and g a filter, the outputs are Aᵀ[(G g Gᵀ) ⊙ (Bᵀ d B)]A. Summed
 over channels, each of the 36 products is a matrix product. The gradients are the adjoints of
-the same steps. Images are turned channels-last, so that the transforms vectorise over channels.
+the same steps. Images are cut into slabs of 16 channels that lie last, so that the transforms
+vectorise over them.
 """
 
 import math
@@ -13,6 +14,7 @@ import numpy as np
 from ..arrays import Array
 from ..windows import Window
 from .jit import compiled, inlined
+from .scratch import scratch
 from .simd import SHORT, WIDE, sandwich, transpose_block
 
 # These interpolate at 0, ±1, ±2 and infinity.
@@ -29,7 +31,7 @@ _FILTER_TRANSFORM = np.kron(_G, _G)
 _from_image, _to_image = sandwich(_B.T.tolist()), sandwich(_B.tolist(), add=True)
 _to_output, _from_output = sandwich(_A.T.tolist()), sandwich(_A.tolist())
 
-_BLOCK_TILES = 64
+_BLOCK_TILES = 128
 
 
 def applies(channels: int, filters: int, batch: int, window: Window, groups: int) -> bool:
@@ -66,38 +68,38 @@ def _transpose(
 
 @compiled
 def _to_canvas(images: Array, top: int, left: int, canvas: Array) -> None:
-    """From [image, channel, row, column] into [image, row, column, channel], at (top, left)."""
+    """From [image, channel, row, column] into [image, slab, row, column, lane], at (top, left)."""
     count, channels, height, width = images.shape
-    source, target, (_, rows, line, _) = images.ravel(), canvas.ravel(), canvas.shape
-    for n in range(count):
-        for first in range(0, channels, WIDE):
-            for row in range(height):
-                at = ((n * channels + first) * height + row) * width
-                to = ((n * rows + top + row) * line + left) * channels + first
-                _transpose(source, at, target, to, WIDE, width, (height * width, channels))
+    source, target, (rows, line) = images.ravel(), canvas.ravel(), canvas.shape[2:4]
+    for slab in range(count * channels // WIDE):
+        for row in range(height):
+            at = (slab * WIDE * height + row) * width
+            to = ((slab * rows + top + row) * line + left) * WIDE
+            _transpose(source, at, target, to, WIDE, width, (height * width, WIDE))
 
 
 @compiled
 def _from_canvas(canvas: Array, top: int, left: int, images: Array) -> None:
     count, channels, height, width = images.shape
-    source, target, (_, rows, line, _) = canvas.ravel(), images.ravel(), canvas.shape
-    for n in range(count):
-        for first in range(0, channels, WIDE):
-            for row in range(height):
-                at = ((n * rows + top + row) * line + left) * channels + first
-                to = ((n * channels + first) * height + row) * width
-                _transpose(source, at, target, to, width, WIDE, (channels, height * width))
+    source, target, (rows, line) = canvas.ravel(), images.ravel(), canvas.shape[2:4]
+    for slab in range(count * channels // WIDE):
+        for row in range(height):
+            at = ((slab * rows + top + row) * line + left) * WIDE
+            to = (slab * WIDE * height + row) * width
+            _transpose(source, at, target, to, width, WIDE, (WIDE, height * width))
 
 
 @compiled
 def _transform(step: int, canvas: Array, corners: Array, products: Array) -> None:
-    """Move the tiles at `corners` between a canvas and [36, tile, channel]."""
-    channels, pixels, flat = canvas.shape[3], canvas.ravel(), products.ravel()
-    row, plane = canvas.shape[2] * channels, products.shape[1] * channels
-    inwards, outwards = (row, channels, 6 * plane, plane), (6 * plane, plane, row, channels)
-    for tile, corner in enumerate(corners):
-        for first in range(0, channels, WIDE):
-            pixel, product = corner * channels + first, tile * channels + first
+    """Move the tiles at `corners`, each (image, row, column), to or from [36, tile, channel]."""
+    (_, slabs, rows, line, _), pixels, flat = canvas.shape, canvas.ravel(), products.ravel()
+    plane = products.shape[1] * slabs * WIDE
+    inwards, outwards = (line * WIDE, WIDE, 6 * plane, plane), (6 * plane, plane, line * WIDE, WIDE)
+    for tile in range(len(corners)):
+        image, row, column = corners[tile, 0], corners[tile, 1], corners[tile, 2]
+        for slab in range(slabs):
+            pixel = (((image * slabs + slab) * rows + row) * line + column) * WIDE
+            product = (tile * slabs + slab) * WIDE
             if step == _FROM_IMAGE:
                 _from_image(pixels, pixel, flat, product, inwards)
             elif step == _FROM_OUTPUT:
@@ -113,26 +115,25 @@ _FROM_IMAGE, _FROM_OUTPUT, _TO_OUTPUT, _TO_IMAGE = range(4)
 
 class Winograd:
     def __init__(self, x: Array, filters: Array, window: Window) -> None:
-        self.x, self.paddings, self.filter_shape = x, window.paddings, filters.shape
-        taps = filters.reshape(*filters.shape[:2], 9).T.reshape(9, -1)
+        self.x, self.paddings = x, window.paddings
+        self.taps = filters.reshape(*filters.shape[:2], 9)
         self.transform = _FILTER_TRANSFORM.astype(x.dtype)
-        self.filters = (self.transform @ taps).reshape(36, x.shape[1], len(filters))
 
         down, across = (math.ceil(size / 4) for size in window.positions)
         self.tiles_per_image = down * across
         self.images = max(1, _BLOCK_TILES // self.tiles_per_image)
-        self.canvas_shape = self.images, 4 * down + 2, 4 * across + 2
-        pixels = np.arange(math.prod(self.canvas_shape)).reshape(self.canvas_shape)
-        self.corners = pixels[:, :-2:4, :-2:4].ravel()
+        self.canvas_size = 4 * down + 2, 4 * across + 2
+        self.corners = np.argwhere(np.ones((self.images, down, across))).copy() * (1, 4, 4)
         self.block = math.ceil(len(self.corners) / math.ceil(len(self.corners) / _BLOCK_TILES))
 
     def forward(self, bias: Array | None, y: Array, start: int, stop: int) -> None:
-        (inputs, seen), (outputs, products) = map(self._scratch, self.filters.shape[1:])
+        inputs, seen, outputs, products, filters = self._scratch((36, *self.taps.shape[1::-1]))
+        self._transform_filters(self.taps.swapaxes(0, 1), filters)
         for images, blocks in self._blocks(start, stop):
             _to_canvas(np.ascontiguousarray(self.x[images]), *self.paddings, inputs)
             for corners in blocks:
                 _transform(_FROM_IMAGE, inputs, corners, seen)
-                np.matmul(seen[:, : len(corners)], self.filters, out=products[:, : len(corners)])
+                np.matmul(seen[:, : len(corners)], filters, out=products[:, : len(corners)])
                 if bias is not None:
                     products[7] += bias  # the product at (1, 1), which every output gets once
                 _transform(_TO_OUTPUT, outputs, corners, products)
@@ -142,9 +143,11 @@ class Winograd:
         self, dy: Array, dx: Array | None, want_filters: bool, start: int, stop: int
     ) -> Array:
         """Fill this part of dx, and give its share of the filters' gradient."""
-        (inputs, seen), (doutputs, dproducts) = map(self._scratch, self.filters.shape[1:])
-        dinputs, transposed = np.empty_like(inputs), self.filters.swapaxes(1, 2).copy()
-        dfilters, part = np.zeros_like(self.filters), np.empty_like(self.filters)
+        shapes = [self._canvas_shape(self.x.shape[1]), *[(36, *self.taps.shape[:2])] * 3]
+        inputs, seen, doutputs, dproducts, dinputs, filters, dfilters, part = self._scratch(*shapes)
+        self._transform_filters(self.taps, filters)
+        doutputs.fill(0)
+        dfilters.fill(0)
         for images, blocks in self._blocks(start, stop):
             _to_canvas(np.ascontiguousarray(dy[images]), 0, 0, doutputs)
             if want_filters:
@@ -155,18 +158,27 @@ class Winograd:
                 _transform(_FROM_OUTPUT, doutputs, corners, dproducts)
                 if want_filters:
                     _transform(_FROM_IMAGE, inputs, corners, seen)
-                    dfilters += np.matmul(tiles.swapaxes(1, 2), dtiles, out=part)
+                    dfilters += np.matmul(dtiles.mT, tiles, out=part)
                 if dx is not None:
-                    np.matmul(dtiles, transposed, out=tiles)
+                    np.matmul(dtiles, filters, out=tiles)
                     _transform(_TO_IMAGE, dinputs, corners, seen)
             if dx is not None:
                 _from_canvas(dinputs, *self.paddings, dx[images])
-        return (self.transform.T @ dfilters.reshape(36, -1)).reshape(9, *self.filters.shape[1:]).T
+        return dfilters.reshape(36, -1).T @ self.transform
 
-    def _scratch(self, channels: int) -> tuple[Array, Array]:
+    def _transform_filters(self, taps: Array, out: Array) -> None:
+        np.matmul(self.transform, taps.reshape(-1, 9).T, out=out.reshape(36, -1))
+
+    def _canvas_shape(self, channels: int) -> tuple[int, ...]:
+        return self.images, channels // WIDE, *self.canvas_size, WIDE
+
+    def _scratch(self, *more: tuple[int, ...]) -> list[Array]:
+        """A canvas of zeros and tiles for the inputs, dirty ones for the outputs, and `more`."""
         tiles = self.block | 1  # an even stride would crowd the 36 planes into few cache sets
-        shapes = (*self.canvas_shape, channels), (36, tiles, channels)
-        return np.zeros(shapes[0], self.x.dtype), np.zeros(shapes[1], self.x.dtype)
+        sides = [(self._canvas_shape(n), (36, tiles, n)) for n in self.taps.shape[1::-1]]
+        arrays = scratch(self.x, *sides[0], *sides[1], *more)
+        arrays[0].fill(0)
+        return arrays
 
     def _blocks(self, start: int, stop: int) -> Iterator[tuple[slice, list[Array]]]:
         for first in range(start, stop, self.images):

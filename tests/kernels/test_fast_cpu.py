@@ -1,10 +1,12 @@
 """Every fast CPU kernel against the plain one."""
 
 import itertools
+import multiprocessing
 from dataclasses import replace
 
 import numpy as np
 import pytest
+import threadpoolctl
 
 from paddle_netop.engine.feed import Fed
 from paddle_netop.engine.runner import Run, Settings
@@ -65,6 +67,7 @@ LARGE = {
         Sample((37, 20, 12, 12), (50, 20, 5, 5), (50,)),
         Sample((3, 6, 101, 83), (8, 3, 5, 4), (8,), groups=2, paddings=[2, 1], dilations=[1, 2]),
         Sample((2, 3, 131, 120), (8, 3, 7, 7), strides=[2, 2], paddings=[3, 3]),
+        Sample((11, 6, 5, 6), (64, 3, 3, 3), (64,), groups=2),
         Sample((0, 3, 5, 5), (2, 3, 3, 3), (2,)),
     ],
 }
@@ -133,3 +136,24 @@ def test_an_error_in_another_thread_reaches_the_caller():
         (3, 6),
         (6, 10),
     ]
+
+
+def _parts_of_ten():
+    return threads.share(range, 10, 10 * threads.GRAIN)
+
+
+@pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_process_starts_threads_of_its_own():
+    ours = _parts_of_ten()
+    child = multiprocessing.get_context("fork").Process(target=_parts_of_ten, daemon=True)
+    child.start()
+    child.join(60)
+    assert (ours, child.exitcode) == ([range(3), range(3, 6), range(6, 10)], 0)
+
+
+def test_blas_gets_its_threads_back_after_an_error():
+    before = threadpoolctl.threadpool_info()
+    with pytest.raises(KeyError), threads.one_blas_thread():
+        raise KeyError
+    assert threadpoolctl.threadpool_info() == before
