@@ -65,34 +65,33 @@ def deep_net(count):
     return {"format": 1, "variables": variables, "ops": ops, "loss": "loss"}
 
 
-def measure(path, what):
+def measure(path, warm_up, what):
     """Seconds and peak bytes of a steady step, or of all from loading to the end of the first."""
 
-    def first_step():
+    def first_step(path=path):
         run = Run(load_network(path).with_backward(), settings=Settings(kernels="fast"))
         run.step()
         return run
 
-    first_step()  # loads every library and kernel
+    first_step(warm_up)  # loads every library and kernel
     baseline = reset_peak()
     if what == "step":
         run = first_step()
         seconds = statistics.median(run.time_steps(max(7, int(1 / timed(run.step)))))
         return seconds, resident_bytes("VmHWM") - baseline
     seconds, peak = timed(first_step), resident_bytes("VmHWM") - baseline
-    return statistics.median([seconds, timed(first_step), timed(first_step)]), peak
+    return statistics.median([seconds, *(timed(first_step) for _ in range(4))]), peak
 
 
-def growth(title, small, large, what):
+def growth(title, warm_up, small, large, what):
     figures = []
-    for content in small, large:
-        with tempfile.NamedTemporaryFile("w", suffix=".json") as file:
-            json.dump(content, file)
-            file.flush()
-            command = [sys.executable, __file__, file.name, what]
-            figures.append(
-                json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
-            )
+    with tempfile.TemporaryDirectory() as folder:
+        paths = [Path(folder) / f"{index}.json" for index in range(3)]
+        for path, content in zip(paths, (warm_up, small, large)):
+            path.write_text(json.dumps(content))
+        for path in paths[1:]:
+            command = [sys.executable, __file__, path, paths[0], what]
+            figures.append(json.loads(subprocess.check_output(command)))
     (seconds, peak), (more_seconds, higher_peak) = figures
     times = f"{1e3 * seconds:.4g} → {1e3 * more_seconds:.5g} | {more_seconds / seconds:.1f}"
     sizes = f"{peak / 2**20:.1f} → {higher_peak / 2**20:.1f} | {higher_peak / peak:.1f}"
@@ -106,5 +105,6 @@ if __name__ == "__main__":
         start_up()
         print("\n| tenfold | ms | × | MiB | × |\n|---|---|---|---|---|")
         for net in NETS:
-            growth(f"batch of {net}", with_batch(net, 1), with_batch(net, 10), "step")
-        growth("2,000 operators", deep_net(2_000), deep_net(20_000), "all")
+            growth(f"batch of {net}", *(with_batch(net, n) for n in (1, 1, 10)), "step")
+        # A large warm-up would leave Python free memory, and hide much of the smaller net's.
+        growth("2,000 operators", *map(deep_net, (8, 2_000, 20_000)), "all")

@@ -9,6 +9,7 @@ from ..kernels.arrays import Array, is_finite, module_of
 from ..kernels.errors import InputError, user_code
 from ..kernels.spec import Spec
 from .call import Call, Context, Scope
+from .collector import collector_paused
 from .infer import infer, legal_ids
 from .memory import plan_memory, require_room
 from .op import Op
@@ -22,6 +23,7 @@ class Program:
     next step, which reuses their memory.
     """
 
+    @collector_paused()
     def __init__(
         self,
         ops: Iterable[Op],

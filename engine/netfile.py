@@ -14,6 +14,7 @@ from ..kernels.errors import InputError, Problems, located, nearest, require, un
 from ..kernels.spec import Shape
 from ..kernels.variable import Variable
 from .assignment import single_assignment
+from .collector import collector_paused
 from .descriptions import create_net, describe, read_entry
 from .feedfile import read_tensors
 from .files import replacing, save_tensors
@@ -67,6 +68,7 @@ def load_network(
     return read_network(document, str(net), path.parent)
 
 
+@collector_paused()
 def read_network(content: Any, source: str, folder: Path = Path()) -> Network:
     """The network that a parsed file describes."""
     with located(source):

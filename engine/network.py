@@ -9,6 +9,7 @@ from ..kernels.errors import InputError, located, unknown
 from ..kernels.variable import Variable
 from .assignment import versions
 from .backward import ZERO, backward, generated_op, starts
+from .collector import collector_paused
 from .net import NetOp
 
 
@@ -78,6 +79,7 @@ class Network:
                 raise InputError(f"{min(clashes)!r} is the name that backward gives to a gradient")
         return net
 
+    @collector_paused()
     def with_backward(self) -> "Network":
         """The forward, then ones for each start's gradient, then the backward."""
         gradients = NetOp(self.backward().ops, name="backward").seal()

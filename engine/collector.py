@@ -1,0 +1,17 @@
+"""Keeping Python's cycle collector out of work that builds many lasting objects."""
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Its passes over a growing graph free nothing, and took a third of a large net's set-up."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
