@@ -19,6 +19,7 @@ from pathlib import Path
 from subprocess import PIPE
 
 import numpy as np
+from threadpoolctl import threadpool_info
 
 from paddle_netop.engine.feed import settle_inputs
 from paddle_netop.engine.infer import infer
@@ -146,7 +147,9 @@ def main():
     )
     if on_cpu:
         print(f"Against the faster peer: geometric mean {mean(over_faster):.2f}.")
-        print(f"Matrix-product peak: {peak / 1e9:.0f} GFLOP/s.")
+        blas = next(library for library in threadpool_info() if library["user_api"] == "blas")
+        kernel = f"{blas['internal_api']} {blas.get('architecture', '')}"
+        print(f"Matrix-product peak: {peak / 1e9:.0f} GFLOP/s, with {kernel}.")
 
 
 if __name__ == "__main__":

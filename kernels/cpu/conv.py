@@ -70,6 +70,6 @@ def blocked_conv_grad(
             method = _method(x, filters, strides, paddings, dilations, groups)
             parts = share(method.backward, len(x), _work(dy, filters), dy, dx, dfilters is not None)
         if dfilters is not None:
-            dfilters[...] = sum(parts).reshape(filters.shape)
+            dfilters[...] = sum(parts[1:], parts[0]).reshape(filters.shape)
     if dbias is not None:
         share_sum(_channel_sums, len(dy), dy.size, as_planes(dy), dbias)

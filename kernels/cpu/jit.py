@@ -19,8 +19,8 @@ for _formula in filter(callable, vars(formulas).values()):
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compile on first use, and keep the result on disk if there is somewhere to write.
 
-    numba notices changes to the function's own file only: after editing `formulas.py` or
-    `simd.py`, delete the `__pycache__` here.
+    numba notices changes to the function's own file only: after editing `formulas.py`, `rows.py`
+    or `simd.py`, delete the `__pycache__` here.
     """
     try:
         kernel: Callable[..., Any] = numba.njit(function, cache=True, **_OPTIONS)

@@ -10,7 +10,8 @@ from .threads import share
 
 @compiled
 def _sum(x: Array, start: int, stop: int) -> float:
-    return total(x[start:stop])
+    part: float = total(x[start:stop])
+    return part
 
 
 @compiled

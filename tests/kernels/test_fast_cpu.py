@@ -105,6 +105,13 @@ def test_fast_kernels_agree_with_plain_ones(declared, sample, dtype):
             np.testing.assert_allclose(fast[name], expected, rtol=0, atol=tolerance, err_msg=name)
 
 
+@pytest.mark.parametrize("count", [1, 2])
+def test_products_agree_on_fewer_threads(monkeypatch, count):
+    monkeypatch.setattr(threads, "THREADS", count)
+    for sample in LARGE["mul"]:
+        test_fast_kernels_agree_with_plain_ones(FAST["mul"], sample, "float32")
+
+
 @pytest.mark.parametrize("sample", WINOGRAD)
 def test_the_winograd_cases_do_take_winograd(sample):
     x, filters = sample.inputs[:2]
