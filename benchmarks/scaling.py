@@ -8,6 +8,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import numpy as np
 from step import HERE, NETS
 from worker import reset_peak, resident_bytes
 
@@ -79,20 +80,21 @@ def measure(path, warm_up, what):
         run = first_step()
         seconds = statistics.median(run.time_steps(max(7, int(1 / timed(run.step)))))
         return seconds, resident_bytes("VmHWM") - baseline
-    seconds, peak = timed(first_step), resident_bytes("VmHWM") - baseline
-    return statistics.median([seconds, *(timed(first_step) for _ in range(4))]), peak
+    return timed(first_step), resident_bytes("VmHWM") - baseline
 
 
-def growth(title, warm_up, small, large, what):
-    figures = []
+def growth(title, warm_up, small, large, what, rounds=5):
+    """The two sizes take turns, each in a fresh process, so that both meet the same drift."""
     with tempfile.TemporaryDirectory() as folder:
         paths = [Path(folder) / f"{index}.json" for index in range(3)]
         for path, content in zip(paths, (warm_up, small, large)):
             path.write_text(json.dumps(content))
-        for path in paths[1:]:
-            command = [sys.executable, __file__, path, paths[0], what]
-            figures.append(json.loads(subprocess.check_output(command)))
-    (seconds, peak), (more_seconds, higher_peak) = figures
+        commands = [[sys.executable, __file__, path, paths[0], what] for path in paths[1:]]
+        figures = [
+            [json.loads(subprocess.check_output(command)) for command in commands]
+            for _ in range(rounds)
+        ]
+    (seconds, peak), (more_seconds, higher_peak) = np.median(figures, axis=0)
     times = f"{1e3 * seconds:.4g} → {1e3 * more_seconds:.5g} | {more_seconds / seconds:.1f}"
     sizes = f"{peak / 2**20:.1f} → {higher_peak / 2**20:.1f} | {higher_peak / peak:.1f}"
     print(f"| {title} | {times} | {sizes} |", flush=True)
@@ -107,4 +109,4 @@ if __name__ == "__main__":
         for net in NETS:
             growth(f"batch of {net}", *(with_batch(net, n) for n in (1, 1, 10)), "step")
         # A large warm-up would leave Python free memory, and hide much of the smaller net's.
-        growth("2,000 operators", *map(deep_net, (8, 2_000, 20_000)), "all")
+        growth("2,000 operators", *map(deep_net, (8, 2_000, 20_000)), "all", rounds=9)
