@@ -4,6 +4,8 @@ import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+_MANY = 10_000
+
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
@@ -13,5 +15,8 @@ def collector_paused() -> Iterator[None]:
     try:
         yield
     finally:
+        if gc.get_count()[0] > _MANY and not gc.get_freeze_count():
+            gc.freeze()
+            gc.unfreeze()  # straight to the oldest generation, which saves two passes
         if was_on:
             gc.enable()

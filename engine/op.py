@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal
 
 from ..kernels.declaration import Operator, Slot
@@ -51,13 +52,13 @@ class Op:
     def output_format(self) -> list[int]:
         return format_of(self.output_slots)
 
-    @property
-    def reads(self) -> list[str]:
-        return [name for name in self.inputs if name != EMPTY]
+    @cached_property
+    def reads(self) -> tuple[str, ...]:
+        return tuple(name for name in self.inputs if name != EMPTY)
 
-    @property
-    def writes(self) -> list[str]:
-        return [name for name in self.outputs if name != EMPTY]
+    @cached_property
+    def writes(self) -> tuple[str, ...]:
+        return tuple(name for name in self.outputs if name != EMPTY)
 
     @property
     def values_read(self) -> list[str]:
