@@ -69,13 +69,13 @@ def test_a_fault_in_the_wiring_fails_only_end_to_end(monkeypatch):
 
 
 def test_end_to_end_runs_what_the_optimiser_made(monkeypatch):
-    def swapped(ops, specs, keep):
+    def swapped(ops, keep):
         wrong = registry.find("sigmoid_grad")
         return [
             executor.Op(wrong, o.input_slots, o.output_slots, {}) if o.is_grad else o for o in ops
         ]
 
-    monkeypatch.setattr(executor, "optimize", swapped)
+    monkeypatch.setattr(executor, "prune", swapped)
     checks = checks_of(read_network(document({"x": [3, 4]}, [op("tanh", "x", "y")]), "net"))
     assert [check.verdict for check in checks] == ["pass", "fail"]
 
