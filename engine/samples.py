@@ -38,10 +38,6 @@ def sample_variables(declared: Operator | Composite, sample: Sample) -> dict[str
         }
 
 
-def sample_network(declared: Operator | Composite, sample: Sample) -> Network:
-    return one_op_network(declared, sample_variables(declared, sample), sample.attrs)
-
-
 def one_op_network(
     declared: Operator | Composite, inputs: SlotVariables, attrs: Mapping[str, Any]
 ) -> Network:

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from paddle_netop.engine import create_op, grad_op, run
+from paddle_netop.engine.samples import one_op_network, sample_variables
 
 ROOT = Path(__file__).parents[1]
 DATA = ROOT / "tests" / "data"
@@ -39,3 +40,7 @@ def forward_and_backward(description, scope, dy=None):
         scope[f"{name}@GRAD"] = np.arange(1.0, y.size + 1).reshape(y.shape) if dy is None else dy
     run(grad_op(forward), scope)
     return scope
+
+
+def sample_network(declared, sample):
+    return one_op_network(declared, sample_variables(declared, sample), sample.attrs)

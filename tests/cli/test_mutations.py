@@ -11,12 +11,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import DATA, write_json
+from support import DATA, sample_network, write_json
 
 from paddle_netop.cli import entry
 from paddle_netop.engine import memory
 from paddle_netop.engine.netfile import save_network
-from paddle_netop.engine.samples import sample_network, samples_of
+from paddle_netop.engine.samples import samples_of
 from paddle_netop.kernels import registry
 
 COUNT, PER_TEST = int(os.environ.get("MUTATIONS", 400)), 50

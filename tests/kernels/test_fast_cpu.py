@@ -7,10 +7,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import threadpoolctl
+from support import sample_network
 
 from paddle_netop.engine.feed import Fed
 from paddle_netop.engine.runner import Run, Settings
-from paddle_netop.engine.samples import sample_network, samples_of
+from paddle_netop.engine.samples import samples_of
 from paddle_netop.kernels import Sample, ids, registry, sequences, tied
 from paddle_netop.kernels.cpu import threads, winograd
 from paddle_netop.kernels.declaration import Operator

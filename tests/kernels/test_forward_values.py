@@ -2,14 +2,16 @@
 
 import itertools
 import math
+import operator
 
 import numpy as np
 import pytest
-from support import forward_and_backward, op
+from support import forward_and_backward, op, sample_network
 
 from paddle_netop.engine import create_op, run
+from paddle_netop.engine.reference import operator_names
 from paddle_netop.engine.runner import Run, Settings
-from paddle_netop.engine.samples import sample_network, samples_of
+from paddle_netop.engine.samples import samples_of
 from paddle_netop.kernels import registry
 
 
@@ -130,31 +132,67 @@ def picked(x, label):
     return np.array([row[k] for row, k in zip(x, label.ravel())])
 
 
+def integer_binary(x, y, operation):
+    special = {"divide": lambda a, b: int(a / b), "fmod": math.fmod, "maximum": max}
+    names = {"subtract": "sub", "multiply": "mul"}
+    function = special.get(operation) or getattr(operator, names.get(operation, operation))
+    return np.vectorize(function)(x, y)
+
+
+def integer_reduce(x, reduction, axes):
+    function = {"sum": sum, "prod": math.prod, "max": max}[reduction]
+    for axis in axes:
+        x = np.apply_along_axis(lambda line: [function(line.tolist())], axis, x)
+    return x
+
+
+def along(function):
+    return lambda x, axis: np.apply_along_axis(lambda line: function(line.tolist()), axis, x)
+
+
+RELATIONS = {
+    "equal": operator.eq,
+    "not_equal": operator.ne,
+    "less": operator.lt,
+    "less_equal": operator.le,
+}
+CASTS = {"int64": math.trunc, "bool": lambda v: int(v != 0), "uint8": lambda v: int(v) % 256}
+TESTED_APART = {"context_projection", "dropout", "fc", "recurrent"}
 ORACLES = {
     "abs": each(abs),
     "add": lambda *xs: sum(xs),
     "add_two": np.add,
+    "argmax": along(lambda line: line.index(max(line))),
     "batch_norm": batch_norm,
+    "cast_like": lambda x, like: x,
     "clip": lambda x, min, max: np.clip(x, min, max),
+    "compare": lambda x, y, relation: RELATIONS[relation](x, y) * 1,
     "concat": lambda *xs, axis: np.concatenate(xs, axis),
     "conv2d": conv2d,
+    "cos": each(math.cos),
     "cos_sim": lambda x, y: [
         a @ b / math.hypot(*a) / math.hypot(*b) for a, b in zip(x, itertools.cycle(y))
     ],
     "cross_map_normal": cross_map_normal,
+    "cumsum": along(lambda line: list(itertools.accumulate(line))),
     "elementwise_add": np.add,
     "elementwise_div": np.divide,
+    "elementwise_max": np.vectorize(max),
     "elementwise_mul": np.multiply,
     "elementwise_pow": np.power,
     "elementwise_sub": np.subtract,
     "erf": each(math.erf),
     "exp": each(math.exp),
+    "expand": lambda x, shape: x + np.zeros(shape, int),
     "fill_ones_like": np.ones_like,
     "fill_zeros_like": np.zeros_like,
     "gather": lambda x, index, axis: x[*[slice(None)] * (axis % x.ndim), index],
     "gelu": gelu,
+    "integer_binary": integer_binary,
+    "integer_reduce": integer_reduce,
     "layer_norm": layer_norm,
     "log": each(math.log),
+    "log_softmax": lambda x: x - np.logaddexp.reduce(x, -1, keepdims=True),
     "lookup_table": lambda table, ids: table[ids],
     "lstm_unit": lstm_unit,
     "matmul": np.matmul,
@@ -175,14 +213,21 @@ ORACLES = {
     "sequence_pool": sequence_pool,
     "sgd": sgd,
     "sigmoid": sigmoid,
+    "sin": each(math.sin),
     "slice": sliced,
     "softmax": lambda x: np.exp(x - np.logaddexp.reduce(x, -1, keepdims=True)),
     "softmax_with_cross_entropy": lambda x, label: np.logaddexp.reduce(x, 1) - picked(x, label),
     "split": lambda x, sections, axis: tuple(np.split(x, np.cumsum(sections)[:-1], axis)),
     "sqrt": each(math.sqrt),
     "tanh": each(math.tanh),
+    "to_integer": lambda x, through: np.vectorize(CASTS[through])(x),
     "transpose": lambda x, axes: np.transpose(x, axes),
+    "where": np.vectorize(lambda condition, x, y: x if condition else y),
 }
+
+
+def test_every_operator_has_an_oracle():
+    assert set(operator_names()) == ORACLES.keys() | TESTED_APART
 
 
 @pytest.mark.parametrize("name", ORACLES)
