@@ -25,7 +25,7 @@ def sources(tmp_path_factory):
     run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", folder, folder / "clone")
     return {
         "wheel": next(folder.glob("*.whl")),
-        "git": f"paddle-netop @ git+{(folder / 'clone').as_uri()}",
+        "git": f"git+{(folder / 'clone').as_uri()}",
     }
 
 
