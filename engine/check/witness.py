@@ -9,7 +9,7 @@ import numpy as np
 
 from ...kernels.arrays import Array, to_host
 from . import directions
-from .ladder import PAST_ROUNDING, second_opinion
+from .ladder import LONGEST, PAST_ROUNDING, second_opinion
 from .probe import MARGIN, Comparison, compare, measure, slopes_along
 from .reductions import quantile, ratio, thinned
 from .report import Witness
@@ -18,6 +18,8 @@ from .subject import FINEST, Site, is_float
 FEW = 64
 SMALLEST_FAULT = 8 * FINEST
 """Relative to a typical element. A backward that computes in float32 can be off by this."""
+DECISIVE = 10
+"""A mismatch of this many tolerances is more than an error bar that is narrow by luck."""
 REPEATS = 4
 TOSSES = 12
 """Rounding keeps its sign this many times in a row once in 4,096 tries."""
@@ -70,6 +72,8 @@ def investigate(
     again = [_repeated(site, part, found, held, rng) for _ in range(REPEATS)]
     if not (_repeats(found, again) or (held.size == 1 and _only_here(found, again))):
         return Rounding(level) if _is_scattered(found, again) else None
+    if found.significance < DECISIVE and _fades_among_other_kinks(site, part, found, held, rng):
+        return None
     if level < PAST_ROUNDING and _flips_further_out(site, part, found, held, rng):
         return Rounding(level)
     unit = float(part[elements[0]]) if elements.size == 1 else float(abs(part).max())
@@ -167,6 +171,29 @@ def _is_scattered(found: Comparison, again: Sequence[Comparison]) -> bool:
     return smooth and any(
         other.disagrees and other.residual * found.residual < 0 for other in again
     )
+
+
+def _fades_among_other_kinks(
+    site: Site, direction: Array, found: Comparison, held: Array, rng: np.random.Generator
+) -> bool:
+    """Whether the mismatch belongs to the kinks within a step, which the repeats cross as well.
+
+    Summed into one output, kinks can bias the slope and leave its five points looking smooth.
+    """
+    step, distance = found.step / 2.5, min(3 * found.step, LONGEST / 2)
+    kept = []
+    for _ in range(2 * REPEATS):
+        if held.size > 1:
+            moved = site.shifted(directions.tied(site, rng), distance)
+        else:
+            moved = jittered(site, held[:0], distance, rng)
+        if moved is None:
+            continue
+        slopes = slopes_along(moved, direction, step)
+        there = compare(moved, direction, slopes, found.dy, found.noise)
+        if there.tolerance < 4 * found.tolerance:
+            kept.append(there.residual / found.residual)
+    return len(kept) >= REPEATS and statistics.median(kept) < 0.5
 
 
 def _flips_further_out(

@@ -2,6 +2,7 @@
 
 import awkward_cases
 import gradient_cases
+import kinked_losses
 import numpy as np
 import pytest
 
@@ -25,3 +26,19 @@ def test_right_gradients_pass_and_wrong_ones_fail(build, seed):
         assert (report.witness is None) == case.correct
         for x, original in zip(case.inputs, before):
             np.testing.assert_array_equal(x, original)
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "seed"),
+    [
+        ("mean_absolute_error", (20, 20), 116),
+        ("mean_absolute_error", (40, 50), 106),
+        ("mean_absolute_error", (100, 100), 55),
+        ("hinge", (40, 50), 147),
+        ("weighted_relu", (100, 100), 138),
+    ],
+)
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (1.02, "fail")])
+def test_kinks_that_sum_to_a_smooth_looking_bias_are_no_fault(name, shape, seed, factor, verdict):
+    case = kinked_losses.case(name, shape, seed, factor)
+    assert gradcheck(case.forward, case.inputs, case.backward, seed).verdict == verdict
