@@ -21,6 +21,7 @@ SMALLEST_FAULT = 8 * FINEST
 DECISIVE = 10
 """A mismatch of this many tolerances is more than an error bar that is narrow by luck."""
 REPEATS = 4
+SHORTER = 2.5
 TOSSES = 12
 """Rounding keeps its sign this many times in a row once in 4,096 tries."""
 
@@ -121,10 +122,14 @@ def _other_parts(site: Site, elements: Array) -> Iterator[Array]:
         yield from (site.xp.sort(order[cut:]), site.xp.sort(order[:-cut]))
 
 
+def _compared_like(found: Comparison, site: Site, direction: Array, step: float) -> Comparison:
+    """A comparison with the dy and noise of `found`, so that their residuals are comparable."""
+    return compare(site, direction, slopes_along(site, direction, step), found.dy, found.noise)
+
+
 def _holds_at_a_shorter_step(site: Site, direction: Array, found: Comparison) -> bool:
     """A jump's mismatch grows there, and that of kinks nearby shrinks."""
-    slopes = slopes_along(site, direction, found.step / 2.5)
-    closer = compare(site, direction, slopes, found.dy, found.noise)
+    closer = _compared_like(found, site, direction, found.step / SHORTER)
     return 0.4 < closer.residual / found.residual < 1.8
 
 
@@ -139,8 +144,7 @@ def _repeated(
     nearby = jittered(site, held, step / 2, rng) or site
     if held.size > 1:  # tied elements stay tied along their direction, but leave any other kink
         nearby = nearby.shifted(direction, step / 3) or nearby
-    slopes = slopes_along(nearby, direction, step)
-    return compare(nearby, direction, slopes, found.dy, found.noise)
+    return _compared_like(found, nearby, direction, step)
 
 
 def _repeats(found: Comparison, again: Sequence[Comparison]) -> bool:
@@ -180,7 +184,7 @@ def _fades_among_other_kinks(
 
     Summed into one output, kinks can bias the slope and leave its five points looking smooth.
     """
-    step, distance = found.step / 2.5, min(3 * found.step, LONGEST / 2)
+    step, distance = found.step / SHORTER, min(3 * found.step, LONGEST / 2)
     kept = []
     for _ in range(2 * REPEATS):
         if held.size > 1:
@@ -189,8 +193,7 @@ def _fades_among_other_kinks(
             moved = jittered(site, held[:0], distance, rng)
         if moved is None:
             continue
-        slopes = slopes_along(moved, direction, step)
-        there = compare(moved, direction, slopes, found.dy, found.noise)
+        there = _compared_like(found, moved, direction, step)
         if there.tolerance < 4 * found.tolerance:
             kept.append(there.residual / found.residual)
     return len(kept) >= REPEATS and statistics.median(kept) < 0.5
