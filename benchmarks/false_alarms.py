@@ -11,11 +11,11 @@ import sys
 from collections import Counter
 from collections.abc import Iterator
 
-from paddle_netop.engine.check.cases import check_case, sample_cases
 from paddle_netop.engine.check.findings import Check
-from paddle_netop.engine.check.operator import Plan
-from paddle_netop.engine.check.sweep import check_drawn
-from paddle_netop.engine.runner import Settings
+from paddle_netop.engine.check.operators.cases import check_case, sample_cases
+from paddle_netop.engine.check.operators.operator import Plan
+from paddle_netop.engine.check.operators.sweep import check_drawn
+from paddle_netop.engine.runtime.runner import Settings
 from paddle_netop.kernels import registry
 
 

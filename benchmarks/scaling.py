@@ -12,8 +12,8 @@ import numpy as np
 from step import HERE, NETS
 from worker import reset_peak, resident_bytes
 
-from paddle_netop.engine.netfile import load_network
-from paddle_netop.engine.runner import Run, Settings
+from paddle_netop.engine.io.netfile import load_network
+from paddle_netop.engine.runtime.runner import Run, Settings
 
 BIN = Path(sys.executable).parent
 COMMANDS = {

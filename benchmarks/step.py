@@ -21,9 +21,9 @@ from subprocess import PIPE
 import numpy as np
 from threadpoolctl import threadpool_info
 
-from paddle_netop.engine.feed import settle_inputs
-from paddle_netop.engine.infer import infer
-from paddle_netop.engine.netfile import load_network
+from paddle_netop.engine.graph.infer import infer
+from paddle_netop.engine.io.netfile import load_network
+from paddle_netop.engine.runtime.feed import settle_inputs
 
 HERE = Path(__file__).parent
 NETS = ["tiny_mlp", "wide_mlp", "text_context", "lenet", "conv_block"]

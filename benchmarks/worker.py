@@ -16,9 +16,9 @@ from peers import jax_step, torch_step
 
 
 def our_step(path, feed, device, form):
-    from paddle_netop.engine.feed import Fed
-    from paddle_netop.engine.netfile import load_network
-    from paddle_netop.engine.runner import Run, Settings
+    from paddle_netop.engine.io.netfile import load_network
+    from paddle_netop.engine.runtime.feed import Fed
+    from paddle_netop.engine.runtime.runner import Run, Settings
     from paddle_netop.kernels.arrays import to_host
     from paddle_netop.kernels.devices import open_device
 

@@ -9,12 +9,12 @@ import click
 from rich.text import Text
 from rich.tree import Tree
 
-from ..engine.descriptions import describe
-from ..engine.drawing import dot, mermaid
-from ..engine.net import NetOp
-from ..engine.netfile import load_network, save_network
-from ..engine.op import EMPTY, Op
-from ..engine.runner import check_shapes
+from ..engine.graph.descriptions import describe
+from ..engine.graph.net import NetOp
+from ..engine.graph.op import EMPTY, Op
+from ..engine.io.drawing import dot, mermaid
+from ..engine.io.netfile import load_network, save_network
+from ..engine.runtime.runner import check_shapes
 from ..kernels.errors import located
 from ..kernels.spec import Shape
 from . import options

@@ -8,10 +8,10 @@ import click
 from rich.table import Table
 from rich.text import Text
 
-from ..engine.compare import Comparison, OpComparison, compare
-from ..engine.feed import Fed
-from ..engine.network import Network
-from ..engine.runner import Settings
+from ..engine.check.operators.compare import Comparison, OpComparison, compare
+from ..engine.graph.network import Network
+from ..engine.runtime.feed import Fed
+from ..engine.runtime.runner import Settings
 from ..kernels.devices import Device, open_device
 from .entry import CHECK_FAILED, INCONCLUSIVE, SUCCESS
 from .terminal import Terminal, table, text

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..engine.reference import operator_names, operator_reference
+from ..engine.io.schema import operator_names, operator_reference
 from .terminal import Terminal, table, text
 
 

@@ -10,16 +10,16 @@ from typing import Any
 import click
 from click.shell_completion import CompletionItem
 
-from ..engine.adapters import OPTIONS, gradcheck
-from ..engine.check.cases import check_case
+from ..engine.check.entry import OPTIONS, gradcheck
 from ..engine.check.findings import FUNCTION, Check
-from ..engine.check.fitting import requested_cases
-from ..engine.check.network import NetCheck
-from ..engine.check.operator import Plan
-from ..engine.check.sweep import check_drawn, drawn_cases
-from ..engine.feedfile import read_feeds
-from ..engine.jsonfile import parse_json
-from ..engine.runner import Settings, load_for
+from ..engine.check.operators.cases import check_case
+from ..engine.check.operators.fitting import requested_cases
+from ..engine.check.operators.network import NetCheck
+from ..engine.check.operators.operator import Plan
+from ..engine.check.operators.sweep import check_drawn, drawn_cases
+from ..engine.io.feedfile import read_feeds
+from ..engine.io.jsonfile import parse_json
+from ..engine.runtime.runner import Settings, load_for
 from ..kernels import registry
 from ..kernels.errors import InputError, located, require
 from . import options

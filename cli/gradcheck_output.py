@@ -10,7 +10,7 @@ import click
 
 from ..engine.check.findings import Check, verdict_on
 from ..engine.check.junit import save_junit
-from ..engine.check.operator import Plan
+from ..engine.check.operators.operator import Plan
 from ..engine.check.report import Verdict
 from ..engine.check.repro import save_evidence
 from . import options

@@ -8,9 +8,9 @@ from typing import Any
 import click
 from click.shell_completion import CompletionItem
 
-from ..engine.files import require_writable
-from ..engine.netfile import bundled_networks
-from ..engine.runner import Settings
+from ..engine.io.files import require_writable
+from ..engine.io.netfile import bundled_networks
+from ..engine.runtime.runner import Settings
 from ..kernels.devices import open_device
 from ..kernels.registry import load_plugin
 from ..kernels.spec import Shape

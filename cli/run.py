@@ -9,12 +9,12 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
-from ..engine.feedfile import read_feeds
-from ..engine.files import save_tensors
-from ..engine.netfile import bundled_networks
-from ..engine.reference import network_schema
-from ..engine.runner import Run, Settings, load_for
-from ..engine.summary import summarize
+from ..engine.io.feedfile import read_feeds
+from ..engine.io.files import save_tensors
+from ..engine.io.netfile import bundled_networks
+from ..engine.io.schema import network_schema
+from ..engine.runtime.runner import Run, Settings, load_for
+from ..engine.runtime.summary import summarize
 from ..kernels.arrays import is_finite
 from . import options
 from .describe import describe

@@ -12,7 +12,7 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from ..engine.jsonfile import strict
+from ..engine.io.jsonfile import strict
 from ..kernels.errors import printable
 
 

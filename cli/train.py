@@ -9,13 +9,13 @@ from typing import Any
 import click
 import numpy as np
 
-from ..engine.dataset import Dataset
-from ..engine.feed import Fed, unused_notes
-from ..engine.feedfile import read_feeds
-from ..engine.files import save_tensors
-from ..engine.network import Network
-from ..engine.runner import Settings
-from ..engine.training import Trainer
+from ..engine.graph.network import Network
+from ..engine.io.feedfile import read_feeds
+from ..engine.io.files import save_tensors
+from ..engine.runtime.feed import Fed, unused_notes
+from ..engine.runtime.runner import Settings
+from ..engine.training.dataset import Dataset
+from ..engine.training.trainer import Trainer
 from . import options
 from .terminal import Terminal, table
 

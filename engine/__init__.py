@@ -1,16 +1,16 @@
 """Networks, their backward, the executor and the checker."""
 
 from ..kernels.errors import InputError
-from . import recurrent as _recurrent  # noqa: F401  (registers the operator)
-from .adapters import assert_gradients, gradcheck
-from .assignment import single_assignment
-from .backward import backward, grad_op
-from .descriptions import create_op
-from .net import NetOp
-from .netfile import load_network
-from .network import Network
-from .op import Op
-from .scope import run
+from .check.entry import assert_gradients, gradcheck
+from .graph.assignment import single_assignment
+from .graph.backward import backward, grad_op
+from .graph.descriptions import create_op
+from .graph.net import NetOp
+from .graph.network import Network
+from .graph.op import Op
+from .io.netfile import load_network
+from .runtime import recurrent as _recurrent  # noqa: F401  (registers the operator)
+from .runtime.scope import run
 
 __all__ = [
     "InputError",

@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.text import Text
 
 from paddle_netop.cli.describe import default_text, slots_text
-from paddle_netop.engine.reference import network_schema, operator_names, operator_reference
+from paddle_netop.engine.io.schema import network_schema, operator_names, operator_reference
 
 ROOT = Path(__file__).parents[1]
 FAILING_CHECK = "paddle-gradcheck op leaky --plugin docs/examples/leaky_wrong.py"

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from paddle_netop.engine import create_op, grad_op, run
-from paddle_netop.engine.samples import one_op_network, sample_variables
+from paddle_netop.engine.check.operators.samples import one_op_network, sample_variables
 
 ROOT = Path(__file__).parents[1]
 DATA = ROOT / "tests" / "data"

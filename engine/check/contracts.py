@@ -11,7 +11,7 @@ import numpy as np
 
 from ...kernels.arrays import Array, module_of
 from ...kernels.errors import user_code
-from .subject import is_float, random_weights
+from .numeric.subject import is_float, random_weights
 
 Results = Sequence[Array | None]
 Function = Callable[..., Results]

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ...kernels.arrays import Array
-from ..network import Network
+from ..graph.network import Network
 from .contracts import Contract
 from .report import Report, Verdict
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from ...kernels.errors import printable
-from ..files import replacing
+from ..io.files import replacing
 from .findings import SKIPPED, Check
 from .report import Verdict
 

@@ -4,8 +4,8 @@ import re
 from pathlib import Path
 
 from ...kernels.errors import InputError
-from ..files import save_tensors
-from ..netfile import save_network
+from ..io.files import save_tensors
+from ..io.netfile import save_network
 from .findings import Evidence
 
 

@@ -14,9 +14,9 @@ import pytest
 from support import DATA, sample_network, write_json
 
 from paddle_netop.cli import entry
-from paddle_netop.engine import memory
-from paddle_netop.engine.netfile import save_network
-from paddle_netop.engine.samples import samples_of
+from paddle_netop.engine.check.operators.samples import samples_of
+from paddle_netop.engine.io.netfile import save_network
+from paddle_netop.engine.runtime import memory
 from paddle_netop.kernels import registry
 
 COUNT, PER_TEST = int(os.environ.get("MUTATIONS", 400)), 50
@@ -103,7 +103,7 @@ def damage(path, rng):
 
 def write_mutant(rng):
     """Gives the command that reads it."""
-    source = rng.choice(sorted(DATA.glob("reference/*.json")))
+    source = rng.choice(sorted(DATA.glob("pytorch_nets/*.json")))
     if rng.random() < 0.3:
         tensors = dict(np.load(source.with_suffix(".feed.npz")))
         name = rng.choice(list(tensors))

@@ -8,9 +8,9 @@ import jsonschema
 import pytest
 from support import DATA, document, op, write_json
 
-from paddle_netop.engine import limits
-from paddle_netop.engine.netfile import bundled_networks
-from paddle_netop.engine.reference import network_schema
+from paddle_netop.engine.graph import limits
+from paddle_netop.engine.io.netfile import bundled_networks
+from paddle_netop.engine.io.schema import network_schema
 
 VARIABLES = {"x": [2, 3], "w": [3, 4], "i": {"value": [0, 4], "dtype": "int64"}}
 CLEAN = json.dumps(
@@ -170,7 +170,11 @@ def test_the_schema_takes_good_files_and_refuses_misspelt_ones(cli):
     validator = jsonschema.Draft202012Validator(network_schema())
     validator.check_schema(validator.schema)
     cli("paddle-backward lenet -o step.json")
-    for path in [*bundled_networks().values(), *DATA.glob("reference/*.json"), Path("step.json")]:
+    for path in [
+        *bundled_networks().values(),
+        *DATA.glob("pytorch_nets/*.json"),
+        Path("step.json"),
+    ]:
         validator.validate(json.loads(path.read_text()))
     for entry in (
         op("tahn", "x", "y"),

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from support import DATA, document, op, write_json
 
-from paddle_netop.engine.netfile import bundled_networks
+from paddle_netop.engine.io.netfile import bundled_networks
 
 MNIST = DATA / "mnist_batch.npz"
 SQUARE = document({"x": [None, 2]}, [op("elementwise_mul", "x x", "y")])

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from support import document, op, write_json
 
-from paddle_netop.engine.files import replacing
+from paddle_netop.engine.io.files import replacing
 
 RUN = Path(sys.executable).with_name("paddle-run")
 NAMES = ["[red]x", 'a"b', "file", "allow_pickle", "../x", "\x1b[2J\n\a", ":smile:", "a\\N", "<b>|"]
@@ -73,7 +73,7 @@ def test_an_interrupt_or_a_kill_while_writing_leaves_the_old_file(tmp_path):
         raise KeyboardInterrupt
     assert list(tmp_path.iterdir()) == [path]
     script = (
-        "import os, pathlib; from paddle_netop.engine.files import replacing\n"
+        "import os, pathlib; from paddle_netop.engine.io.files import replacing\n"
         "with replacing(pathlib.Path('out.npz')) as file:\n"
         "    file.write(b'half'); file.flush(); os.kill(os.getpid(), 9)"
     )

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from support import DATA, document, op, write_json
 
-from paddle_netop.engine.training import Trainer
+from paddle_netop.engine.training.trainer import Trainer
 
 MNIST = DATA / "mnist_batch.npz"
 SQUARED_ERROR = [

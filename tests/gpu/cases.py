@@ -5,7 +5,7 @@ import math
 import numpy as np
 from support import sample_network
 
-from paddle_netop.engine.samples import samples_of
+from paddle_netop.engine.check.operators.samples import samples_of
 from paddle_netop.kernels import Sample, Variable, ids, registry, sequences, tied, uniform
 
 SAMPLES = {k: samples_of(v) for k, v in registry.registered().items() if k == v.type}

@@ -6,12 +6,12 @@ from gpu.cases import SAMPLES, networks
 from support import DATA, document, op, write_json
 
 from paddle_netop.engine import create_op, gradcheck, run
-from paddle_netop.engine.netfile import load_network
-from paddle_netop.engine.runner import Run, Settings
+from paddle_netop.engine.io.netfile import load_network
+from paddle_netop.engine.runtime.runner import Run, Settings
 from paddle_netop.kernels.devices import open_device
 
-REFERENCE = sorted((DATA / "reference").glob("*.json"))
-TEXT = DATA / "reference" / "text_short_and_empty_sequences.json"
+REFERENCE = sorted((DATA / "pytorch_nets").glob("*.json"))
+TEXT = DATA / "pytorch_nets" / "text_short_and_empty_sequences.json"
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("float64", 1e-9)])

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 from gpu.cases import HARD_CASES, NON_FINITE_CASES, SAMPLES, networks
 
-from paddle_netop.engine.call import Call, Context
-from paddle_netop.engine.check.pairs import run_call
-from paddle_netop.engine.runner import Run, Settings
+from paddle_netop.engine.check.operators.pairs import run_call
+from paddle_netop.engine.runtime.call import Call, Context
+from paddle_netop.engine.runtime.runner import Run, Settings
 from paddle_netop.kernels.arrays import to_host
 
 DTYPES = ["float32", "float64"]

@@ -9,7 +9,7 @@ import pytest
 from gpu.cases import HARD_CASES, networks
 from support import ROOT
 
-from paddle_netop.engine.runner import Run, Settings
+from paddle_netop.engine.runtime.runner import Run, Settings
 from paddle_netop.kernels.devices import open_device
 
 pytestmark = pytest.mark.cuda

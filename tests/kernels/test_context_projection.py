@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from support import document, forward_and_backward, op
 
-from paddle_netop.engine.feed import Fed
-from paddle_netop.engine.netfile import read_network
-from paddle_netop.engine.runner import Run, Settings
+from paddle_netop.engine.io.netfile import read_network
+from paddle_netop.engine.runtime.feed import Fed
+from paddle_netop.engine.runtime.runner import Run, Settings
 
 OFFSETS = [0, 1, 1, 4, 13, 15, 15]
 WIDTH = 2

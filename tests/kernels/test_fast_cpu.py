@@ -9,9 +9,9 @@ import pytest
 import threadpoolctl
 from support import sample_network
 
-from paddle_netop.engine.feed import Fed
-from paddle_netop.engine.runner import Run, Settings
-from paddle_netop.engine.samples import samples_of
+from paddle_netop.engine.check.operators.samples import samples_of
+from paddle_netop.engine.runtime.feed import Fed
+from paddle_netop.engine.runtime.runner import Run, Settings
 from paddle_netop.kernels import Sample, ids, registry, sequences, tied
 from paddle_netop.kernels.cpu import threads, winograd
 from paddle_netop.kernels.declaration import Operator

@@ -9,9 +9,9 @@ import pytest
 from support import forward_and_backward, op, sample_network
 
 from paddle_netop.engine import create_op, run
-from paddle_netop.engine.reference import operator_names
-from paddle_netop.engine.runner import Run, Settings
-from paddle_netop.engine.samples import samples_of
+from paddle_netop.engine.check.operators.samples import samples_of
+from paddle_netop.engine.io.schema import operator_names
+from paddle_netop.engine.runtime.runner import Run, Settings
 from paddle_netop.kernels import registry
 
 

@@ -1,0 +1,1 @@
+"""Anyone's function as a function of flat arrays."""

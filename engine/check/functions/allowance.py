@@ -1,0 +1,129 @@
+"""How far a right result may be from a reference's in float64.
+
+The allowance is measured: it is a multiple of the error that the reference itself makes in the
+given type. One run's error at one element may be small by luck, so the reference is observed at
+several points a few roundings apart, and an element is allowed what its row or column shows too.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ....kernels.arrays import Array, module_of
+from ..numeric.reductions import count, dot, norm, quantile, ratio
+from ..numeric.subject import is_ordinary
+from ..report import Index, Resolution
+
+MULTIPLE = 4
+CROWD = 32
+"""A row or column with fewer elements says too little about its errors."""
+
+
+class Standard:
+    """One result of the reference in float64, and how far off a right one may be."""
+
+    def __init__(self, exact: Array, eps: float) -> None:
+        self.xp = module_of(exact)
+        self.exact, self.eps = exact.astype(np.float64), eps
+        self.worst = self.xp.zeros(exact.shape)
+        self.bias = 0.0
+        # Another order of summation costs float32 more than the reference's own shows.
+        self.slack = min(1e-5, eps**0.5)
+
+    def observe(self, rounded: Array, exact: Array) -> None:
+        known = self.xp.isfinite(rounded - exact)
+        error, exact = (self.xp.where(known, a, 0) for a in (rounded - exact, exact))
+        self.worst = self.xp.maximum(self.worst, abs(error))
+        self.bias = max(self.bias, abs(_factor(error, exact)))
+
+    def allowance(self, exact: Array) -> Array:
+        xp, worst = self.xp, self.worst
+        shared = xp.quantile(worst, 0.99, method="higher")
+        for axis, length in enumerate(worst.shape):
+            if worst.size >= CROWD * length and worst.ndim > 1:
+                others = tuple(k for k in range(worst.ndim) if k != axis)
+                line = xp.quantile(worst, 0.99, axis=others, method="higher", keepdims=True)
+                shared = xp.minimum(shared, line)
+        measured = xp.maximum(xp.maximum(worst, shared), self.eps / 2 * abs(exact))
+        return MULTIPLE * measured + self.slack * (abs(exact) + quantile(exact.reshape(-1), 0.5))
+
+    def mismatch(self, given: Array, rounded: Array) -> Index | None:
+        """Where an output is wrong. Unlike a gradient, it must share the reference's masks."""
+        masked = ~is_ordinary(rounded) & (self.exact == self.exact)
+        unmasked = masked & (abs(given) < abs(self.exact) / 2) & is_ordinary(given * 1.0)
+        if count(unmasked):
+            return _largest_at(unmasked)
+        found = self.judge(given, rounded)
+        return found.index if found.differs else None
+
+    def judge(self, given: Array, rounded: Array) -> "Finding":
+        """Only where the reference, as `rounded`, still gives a number in the given type."""
+        xp = self.xp
+        known = xp.isfinite(self.exact) & is_ordinary(rounded)
+        exact, given = (xp.where(known, a, 0).astype(np.float64) for a in (self.exact, given))
+        error, allowed = given - exact, self.allowance(exact)
+        excess = xp.where(error == 0, 0, abs(error) / allowed)
+        excess = xp.where(excess == excess, excess, xp.inf)
+        factor = _factor(error, exact)
+        limit = MULTIPLE * self.bias + 2 * self.eps + self.slack
+        index = _largest_at(excess)
+        typical = quantile(exact.reshape(-1), 0.5)
+        rest = error - factor * exact
+        return Finding(
+            index,
+            float(given[index]),
+            float(exact[index]),
+            wrong=count(excess > 1) / exact.size,
+            factor=factor,
+            is_biased=abs(factor) > limit,
+            is_scaled=not count(~(abs(rest) <= allowed * max(1, abs(1 + factor)))),
+            is_zero=norm(exact.reshape(-1)) <= 1e-6 * norm(allowed.reshape(-1)),
+            resolution=Resolution(
+                limit + abs(factor), ratio(quantile(allowed.reshape(-1), 0.5), typical)
+            ),
+            abs_error=float(abs(error).max()),
+            rel_error=ratio(float(abs(error).max()), float(abs(exact).max())),
+            left_out=count(~known),
+        )
+
+
+@dataclass(frozen=True)
+class Finding:
+    index: Index
+    """Of the element that is furthest beyond its allowance."""
+    given: float
+    exact: float
+    wrong: float
+    """The share of the elements that are beyond theirs."""
+    factor: float
+    """By how much the whole is too high, as a fraction."""
+    is_biased: bool
+    is_scaled: bool
+    """Whether that factor explains every element."""
+    is_zero: bool
+    resolution: Resolution
+    abs_error: float
+    rel_error: float
+    left_out: int
+
+    @property
+    def differs(self) -> bool:
+        return self.wrong > 0 or (self.is_biased and not self.is_zero)
+
+    @property
+    def mistake(self) -> str | None:
+        if not (self.is_biased and self.is_scaled):
+            return None
+        scale = f"{1 + self.factor:.{3 if abs(self.factor) > 0.01 else 7}g}"
+        named = {"0": "the gradient is left at zero", "-1": "the sign is flipped"}
+        return named.get(scale, f"a constant factor: it is {scale} times the right gradient")
+
+
+def _largest_at(array: Array) -> Index:
+    return tuple(map(int, np.unravel_index(int(array.argmax()), array.shape)))
+
+
+def _factor(error: Array, exact: Array) -> float:
+    """The multiple of `exact` that is nearest to `error`."""
+    length = norm(exact.reshape(-1))
+    return dot(error.reshape(-1), exact.reshape(-1) / length) / length if length else 0.0

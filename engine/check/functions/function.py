@@ -1,0 +1,202 @@
+"""A function with any signature, seen as the checker needs it: from arrays to a list of arrays."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+from ....kernels.arrays import Array, module_of
+from ....kernels.errors import require, user_code
+from ..contracts import random_dys
+from ..frameworks.plain import Kind, Pullback, Tensor
+from ..numeric.subject import BFLOAT16, Precision, is_float, is_ordinary
+from . import trees
+from .signature import Signature, checked_kind
+
+Gradients = list[Array | None]
+
+
+class Function:
+    """Each call starts from the same state, and is free to overwrite the arrays that it gets."""
+
+    def __init__(
+        self,
+        forward: Callable[..., Any],
+        backward: Callable[..., Any] | None,
+        signature: Signature,
+        wanted: Sequence[int],
+        restore: Callable[[], None],
+        like: "Function | None" = None,
+    ) -> None:
+        """`like` is the function that this one is a reference for."""
+        self._forward, self._backward, self.restore = forward, backward, restore
+        self.signature, self.adapter, self.wanted = signature, signature.adapter, wanted
+        self.is_automatic = backward is None
+        self.names = [leaf.name for leaf in signature.leaves]
+        self.inputs = [self.adapter.array(leaf.tensor) for leaf in signature.leaves]
+        self.calls = 0
+        self.unreached: set[int] = set()
+        """The wanted inputs for which the framework gave None."""
+
+        self._outputs: dict[trees.Path, Kind] = {}
+        self._skeleton: Any = None
+        marked = self._first_call("the reference" if like else "forward")
+        kinds = list(self._outputs.values())
+        floats = [k for k, kind in enumerate(kinds) if kind.is_float]
+        require(floats, "forward returns no floating-point output")
+        # With no output on the tape, the gradient is zero, and that claim gets checked.
+        tracked = [k for k in floats if k in marked]  # Paddle marks even indices
+        own = (tracked or floats) if self.is_automatic else range(len(kinds))
+        if like:
+            counts = f"{len(kinds)} tensors, and forward {len(like.output_names)}"
+            require(len(kinds) == len(like.output_names), f"it returns {counts}")
+        self.kept: Sequence[int] = like.kept if like else own
+        """The outputs that get a dy."""
+        self.output_kinds = [kind for k, kind in enumerate(kinds) if k in self.kept]
+        self.output_names: list[str] = [_output_name(path) for path in self._outputs]
+
+    @property
+    def carried(self) -> Precision | None:
+        """The type that runs, if the arrays do not show it."""
+        kinds = [*(leaf.kind for leaf in self.signature.leaves), *self.output_kinds]
+        return BFLOAT16 if any(kind.dtype == "bfloat16" for kind in kinds) else None
+
+    @property
+    def precision(self) -> Precision:
+        """The coarsest type among the inputs and outputs."""
+        xp = module_of(self.inputs[0])
+        outputs = [] if self.carried else [xp.empty(0, kind.dtype) for kind in self.output_kinds]
+        return self.carried or Precision.coarsest([*self.inputs, *outputs])
+
+    def copies(self) -> list[Array]:
+        return [array.copy() for array in self.inputs]
+
+    def forward(self, *arrays: Array) -> list[Array]:
+        with self._tensors(arrays) as tensors:
+            return list(map(self.adapter.array, self._evaluate(self._call, tensors)))
+
+    def backward(self, *arrays: Array, wanted: Sequence[int] | None = None) -> Gradients:
+        """The gradients, from the inputs and then the dys."""
+        count = len(self.inputs)
+        with self.recorded(arrays[:count], wanted) as (_, pullback):
+            return pullback(self.dys(arrays[count:]))
+
+    def dys(self, arrays: Sequence[Array]) -> list[Tensor]:
+        return list(map(self.adapter.tensor, arrays, self.output_kinds))
+
+    @contextmanager
+    def recorded(
+        self, arrays: Sequence[Array], wanted: Sequence[int] | None = None, again: bool = False
+    ) -> Iterator[tuple[list[Tensor], Callable[[Sequence[Tensor]], Gradients]]]:
+        """The outputs that the framework recorded, if any, and the way from dys to gradients."""
+        wanted = wanted or self.wanted
+        with self._tensors(arrays) as tensors:
+            if self._backward is None:
+                outputs, pullback = self.adapter.differentiate(self._call, tensors, wanted, again)
+                yield outputs, partial(self._pulled, pullback, arrays, wanted)
+            else:
+                yield [], partial(self._written, self._backward, tensors)
+
+    def _first_call(self, what: str) -> list[int]:
+        """Learn what the outputs are. Returns those that are on the framework's tape."""
+
+        def call(tensors: Sequence[Tensor]) -> list[Tensor]:
+            result, outputs = self._results(tensors)
+            self._skeleton = trees.replaced(result, dict.fromkeys(dict(trees.leaves(result))))
+            for path, y in outputs.items():
+                self._outputs[path] = checked_kind(self.adapter, y, _output_name(path))
+            return list(outputs.values())
+
+        with self._tensors(self.copies()) as tensors, user_code(what):
+            outputs = self._evaluate(call, tensors)
+            return [k for k, y in enumerate(outputs) if self.adapter.is_marked(y)]
+
+    @contextmanager
+    def _tensors(self, arrays: Sequence[Array]) -> Iterator[list[Tensor]]:
+        self.restore()
+        with ExitStack() as stack:
+            stack.enter_context(self.adapter.settings(arrays))
+            tensors = []
+            for leaf, array, given in zip(self.signature.leaves, arrays, self.inputs):
+                tensor = self.adapter.tensor(_laid_out(array, given), leaf.kind)
+                if leaf.lent:
+                    stack.enter_context(self.adapter.lending(leaf.tensor, tensor))
+                tensors.append(leaf.tensor if leaf.lent else tensor)
+            yield tensors
+
+    def _evaluate(self, call: Callable[..., list[Tensor]], tensors: list[Tensor]) -> list[Tensor]:
+        if self.is_automatic:
+            return self.adapter.evaluate(call, tensors, self.wanted)
+        return call(tensors)
+
+    def _results(self, tensors: Sequence[Tensor]) -> tuple[tuple[Any, ...], dict[Any, Tensor]]:
+        args, kwargs = self.signature.arguments(tensors)
+        self.calls += 1
+        result = trees.spread(self._forward(*args, **kwargs))
+        return result, self._tensors_in(result)
+
+    def _tensors_in(self, tree: Any) -> dict[trees.Path, Tensor]:
+        found = ((path, self.adapter.as_result(value)) for path, value in trees.leaves(tree))
+        return {path: value for path, value in found if self.adapter.is_tensor(value)}
+
+    def _call(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        outputs = self._results(tensors)[1]
+        require(outputs.keys() == self._outputs.keys(), "forward's outputs change between calls")
+        return [outputs[path] for k, path in enumerate(self._outputs) if k in self.kept]
+
+    def _pulled(
+        self,
+        pullback: Pullback,
+        arrays: Sequence[Array],
+        wanted: Sequence[int],
+        dys: Sequence[Tensor],
+    ) -> Gradients:
+        gradients: Gradients = [None] * len(arrays)
+        for k, gradient in zip(wanted, pullback(dys)):
+            if gradient is None:  # a framework's way to say zero
+                self.unreached.add(k)
+                gradients[k] = module_of(arrays[k]).zeros_like(arrays[k])
+            else:
+                gradients[k] = self.adapter.array(gradient)
+        return gradients
+
+    def _written(
+        self, backward: Callable[..., Any], tensors: Sequence[Tensor], dys: Sequence[Tensor]
+    ) -> Gradients:
+        args, kwargs = self.signature.arguments(tensors)
+        paths = [path for k, path in enumerate(self._outputs) if k in self.kept]
+        nested = trees.replaced(self._skeleton, dict(zip(paths, dys)))
+        result = trees.spread(backward(*args, *nested, **kwargs))
+        require(
+            len(result) == len(args),
+            f"backward must return one gradient per input, {len(args)} in all "
+            f"(None for an integer input), but returned {len(result)}",
+        )
+        found = self._tensors_in([result])  # the paths are now those of the arguments
+        parts = [[found[p] for p in x.paths if p in found] for x in self.signature.leaves]
+        return [self.adapter.array(sum(part[1:], part[0])) if part else None for part in parts]
+
+
+def widened(arrays: Sequence[Array]) -> list[Array]:
+    return [array.astype("float64") if is_float(array) else array for array in arrays]
+
+
+def dys_for(outputs: Sequence[Array], seed: int) -> list[Array]:
+    """Random, but zero for indices and for outputs that are not numbers."""
+    return [
+        module_of(y).where(is_ordinary(y), dy, 0) if is_float(y) else module_of(y).zeros_like(y)
+        for y, dy in zip(outputs, random_dys(outputs, seed))
+    ]
+
+
+def _output_name(path: trees.Path) -> str:
+    return f"output {path[0]}{trees.subscripts(path[1:])}"
+
+
+def _laid_out(array: Array, given: Array) -> Array:
+    """With its axes in the same order in memory as the caller's, which a kernel may get wrong."""
+    if given.flags.c_contiguous:
+        return array
+    twin = module_of(array).empty_like(given, dtype=array.dtype)
+    twin[...] = array
+    return twin

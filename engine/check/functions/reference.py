@@ -1,0 +1,175 @@
+"""Comparing a function, element by element, with a plain implementation of it in float64."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+
+from ....kernels import errors
+from ....kernels.arrays import Array, module_of
+from ....kernels.errors import UserCodeError
+from ..contracts import Contract, Results, results_of
+from ..frameworks.plain import Kind
+from ..numeric.subject import is_float
+from ..numeric.survey import COARSEST
+from ..report import Diagnosis, InputReport, Verdict, Witness
+from .allowance import Standard
+from .function import Function, dys_for, widened
+
+POINTS = 8
+
+
+class ReferenceWitness(Witness):
+    def __str__(self) -> str:
+        return (
+            f"at {list(self.index)}: backward gives {self.analytic:.9g}, "
+            f"the reference gives {self.numeric:.9g}"
+        )
+
+
+class Comparison:
+    """A function beside its reference, at the caller's inputs."""
+
+    def __init__(self, function: Function, reference: Function, seed: int, gradients: bool) -> None:
+        self.function, self.reference, self.gradients = function, reference, gradients
+        self.rng = np.random.default_rng([seed, 0xEF])
+        self.precision = function.precision
+        self.outputs: Sequence[Array] = results_of(function.forward, function.inputs, "forward")
+        self.dys = [self._leaning(*pair) for pair in zip(dys_for(self.outputs, seed), self.outputs)]
+        self.rounded = self._run(function.inputs, self.dys, self.precision.name)
+        exact = self._exact(function.inputs, self.dys)
+        self.standards = [Standard(result, self.precision.eps) for result in exact]
+        self._observe(self.rounded, exact)
+        for _ in range(POINTS - 1):
+            with suppress(UserCodeError):  # the point has left the domain
+                self._observe_nearby(exact)
+
+    def forward(self) -> Contract:
+        name = "forward matches the reference"
+        names = [self.function.output_names[k] for k in self.function.kept]
+        for what, given, rounded, standard in zip(
+            names, self.outputs, self.rounded, self.standards
+        ):
+            if given.shape != rounded.shape:
+                shapes = f"{list(given.shape)}, and the reference's {list(rounded.shape)}"
+                return Contract(name, f"{what} has shape {shapes}")
+            if given.size and (index := standard.mismatch(given, rounded)) is not None:
+                value, exact = float(given[index]), float(standard.exact[index])
+                values = f"{value:.9g}, and the reference's {exact:.9g}"
+                return Contract(name, f"{what} at {list(index)} is {values}")
+        return Contract(name)
+
+    def reports(self, require: float | None) -> list[InputReport]:
+        function, start = self.function, len(self.outputs)
+        results_of(function.forward, function.inputs, "forward")  # backward may read what it saves
+        gradients = results_of(function.backward, [*function.inputs, *self.dys], "backward")
+        for k in self.reference.unreached - function.unreached:
+            problem = f"the reference does not use {function.names[k]}, which forward does"
+            errors.require(function.signature.leaves[k].paths, problem)
+        return [
+            self._report(k, gradients[k], rounded, standard, require)
+            for k, rounded, standard in zip(
+                function.wanted, self.rounded[start:], self.standards[start:]
+            )
+        ]
+
+    def _report(
+        self,
+        k: int,
+        given: Array | None,
+        rounded: Array,
+        standard: Standard,
+        require: float | None,
+    ) -> InputReport:
+        shape = self.function.inputs[k].shape
+        failure = InputReport(self.function.names[k], shape, self.precision.name, Verdict.FAIL)
+        if given is None:
+            return replace(failure, reason="backward returned no gradient for it")
+        if given.shape != shape:
+            reason = f"the gradient has shape {list(given.shape)}, not {list(shape)}"
+            return replace(failure, reason=reason)
+        if not given.size:
+            return replace(failure, verdict=Verdict.PASS, notes=("it has no elements",))
+
+        found = standard.judge(given, rounded)
+        notes = ["compared with the reference in float64"]
+        if found.left_out:
+            notes.append(f"left out elements that it has no number for: {found.left_out:,}")
+        report = replace(
+            failure,
+            max_abs_error=found.abs_error,
+            max_rel_error=found.rel_error,
+            notes=tuple(notes),
+        )
+        if found.differs:
+            return replace(
+                report,
+                reason="the gradient disagrees with the reference",
+                witness=ReferenceWitness(k, found.index, found.given, found.exact, (found.index,)),
+                diagnosis=Diagnosis(None if found.mistake else found.wrong, mistake=found.mistake),
+            )
+        if found.is_zero and found.left_out < given.size:
+            notes.append("the gradient is zero, and so is the reference's")
+            return replace(report, verdict=Verdict.PASS, notes=tuple(notes))
+        seen, goal = found.resolution.factor, min(require or COARSEST, COARSEST)
+        if found.is_zero:
+            return replace(report, verdict=Verdict.INCONCLUSIVE, reason="no element is finite")
+        reason = f"the resolution is {seen:.1e}, coarser than the required {goal:.1e}"
+        if seen > goal:
+            report = replace(report, verdict=Verdict.INCONCLUSIVE, reason=reason)
+        else:
+            report = replace(report, verdict=Verdict.PASS)
+        return replace(report, resolution=found.resolution)
+
+    def _leaning(self, dy: Array, y: Array) -> Array:
+        """Mostly with the output's signs. Under a wholly random dy, a norm's mean term is tiny."""
+        if not is_float(y):
+            return dy
+        xp = module_of(y)
+        follows = xp.asarray(self.rng.random(y.shape) < 0.5)
+        return xp.where(follows, xp.copysign(dy, y), dy)
+
+    def _run(self, inputs: Sequence[Array], dys: Sequence[Array], dtype: str) -> list[Array]:
+        """The reference's outputs, and then its wanted gradients."""
+        reference, what = self.reference, f"the reference in {dtype}"
+        results: list[Array] = list(results_of(reference.forward, inputs, what))
+        if self.gradients and [y.shape for y in results] == [dy.shape for dy in dys]:
+            dys = [dy.astype(y.dtype) for dy, y in zip(dys, results)]
+            gradients = results_of(reference.backward, [*inputs, *dys], what)
+            results += (self._checked(gradients, k) for k in reference.wanted)
+        return [r if is_float(r) else r.astype(np.float64) for r in results]
+
+    def _checked(self, gradients: Results, k: int) -> Array:
+        gradient, name = gradients[k], self.function.names[k]
+        fits = gradient is not None and gradient.shape == self.function.inputs[k].shape
+        errors.require(fits, f"the reference gives no gradient of the shape of {name}")
+        return gradient
+
+    def _exact(self, inputs: Sequence[Array], dys: Sequence[Array]) -> list[Array]:
+        return self._run(widened(inputs), dys, "float64")
+
+    def _observe_nearby(self, exact_here: Sequence[Array]) -> None:
+        function = self.function
+        inputs = [
+            self._nudged(x, leaf.kind) if k in function.wanted else x
+            for k, (x, leaf) in enumerate(zip(function.inputs, function.signature.leaves))
+        ]
+        dys = list(map(self._nudged, self.dys, function.output_kinds))
+        rounded = self._run(inputs, dys, self.precision.name)
+        # float64 has no wider type, so there the error is how far a few roundings move a result.
+        is_double = self.precision.name == "float64"
+        self._observe(rounded, exact_here if is_double else self._exact(inputs, dys))
+
+    def _observe(self, rounded: Sequence[Array], exact: Sequence[Array]) -> None:
+        for standard, a, b in zip(self.standards, rounded, exact):
+            if a.shape == b.shape == standard.exact.shape:
+                standard.observe(a, b.astype(np.float64))
+
+    def _nudged(self, array: Array, kind: Kind) -> Array:
+        """A few roundings nearer to zero, at values that its type holds."""
+        xp, adapter = module_of(array), self.function.adapter
+        factors = xp.asarray(1 - 8 * self.precision.eps * self.rng.random(array.shape))
+        moved = xp.asarray(array * factors).astype(array.dtype)
+        with adapter.settings([moved]):
+            return adapter.array(adapter.tensor(moved, kind))

@@ -1,0 +1,1 @@
+"""The method, on flat arrays. It knows no operator and no framework."""

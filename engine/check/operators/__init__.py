@@ -1,0 +1,1 @@
+"""Registered operators and nets as functions of flat arrays."""

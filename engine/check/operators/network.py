@@ -1,0 +1,106 @@
+"""Checking a net twice: each op at the values that it met, then the generated backward whole."""
+
+import fnmatch
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from ....kernels.declaration import GRAD
+from ....kernels.errors import located, require, unknown
+from ...graph.network import Network
+from ...graph.op import Op
+from ...runtime.call import ResultError
+from ...runtime.executor import Program
+from ...runtime.feed import Fed, settle_inputs, unused_notes
+from ..contracts import results_of
+from ..findings import END_TO_END, Check
+from .kernel_contracts import net_contracts
+from .operator import Plan, blaming, check_op, evidence, gradient_report, malformed_report
+from .pairs import NetPair
+
+
+class NetCheck:
+    """`only` holds globs for the ops' types, names and outputs, and for "end-to-end"."""
+
+    def __init__(
+        self, network: Network, feed: Mapping[str, Fed], plan: Plan, only: Sequence[str] = ()
+    ) -> None:
+        settings, self.network, self.plan = plan.settings, network, plan
+        self.notes = unused_notes(network, feed)
+        inputs = settle_inputs(network, feed, plan.dtype, settings.batch, settings.shapes)
+        gradients = network.backward()
+        self._flowing = {
+            name.removesuffix(GRAD)
+            for name in (*gradients.inputs, *gradients.outputs)
+            if name.endswith(GRAD)
+        }
+        with located(network.source):
+            self.ops, self.end_to_end = _selected(list(network.net.leaves()), only)
+            program = Program(network.net.leaves(), inputs.specs, None, settings.context())
+        values = inputs.values(settings.seed)
+        with located(network.source):
+            program.feed(values)
+        self._program = program
+
+    def __iter__(self) -> Iterator[list[Check]]:
+        """The checks of each op in turn, and then that of the whole. It can be iterated once."""
+        with located(self.network.source):
+            failed = False
+            for checks in self._each_op():
+                failed |= any(check.failed for check in checks)
+                yield checks
+            specs, scope = self._program.inputs, self._program.scope
+            values = {name: scope[name] for name in specs}
+            del self._program, scope  # the ops' values are needed no more
+            if self.end_to_end and failed:
+                note = "skipped: an operator fails already"
+                yield [Check(END_TO_END, self.network.source, notes=(note,))]
+            elif self.end_to_end:
+                pair = NetPair(self.network, specs, self.plan.settings.context(), values)
+                yield [check_whole(pair, self.plan, joint=True)]
+
+    def __len__(self) -> int:
+        return len(self.ops) + self.end_to_end
+
+    def _each_op(self) -> Iterator[list[Check]]:
+        program, pending = self._program, set(self.ops)
+        steps = program.trace()
+        for op in (call.op for call in program.calls):
+            if not pending:
+                return
+            # Before it runs, in case it overwrites its inputs.
+            if op in pending:
+                pending.remove(op)
+                wanted = () if self._flowing.isdisjoint(op.writes) else self._flowing
+                yield check_op(op, program.specs, program.scope, wanted, self.plan)
+            next(steps)
+
+
+def check_whole(pair: NetPair, plan: Plan, *, joint: bool) -> Check:
+    """Jointly for a net; input by input, and with the contracts, for a composite."""
+    inputs, check = pair.inputs, Check(END_TO_END, pair.network.source)
+    if not pair.wrt:
+        return replace(check, notes=("no variable has a gradient",))
+    with blaming(pair.network.source):
+        if not joint:
+            results_of(pair.forward, inputs, "forward")  # a malformed output is no wrong gradient
+        try:
+            contracts = () if joint else net_contracts(pair, inputs, plan.settings.seed)
+            report = gradient_report(pair, inputs, plan, joint=joint)
+        except ResultError as error:
+            contracts, report = (), malformed_report(error, pair)
+    check = replace(check, report=report, contracts=contracts, fast=pair.is_fast)
+    if check.failed:
+        values = dict(zip(pair.network.variables, inputs))
+        return replace(check, evidence=evidence(pair.network, pair.specs, values))
+    return check
+
+
+def _selected(ops: list[Op], patterns: Sequence[str]) -> tuple[list[Op], bool]:
+    names = {op: [op.type, op.name, *op.writes] for op in ops}
+    known = dict.fromkeys([END_TO_END, *(name for each in names.values() for name in each if name)])
+    matched: set[str] = set() if patterns else set(known)
+    for pattern in patterns:
+        found = [name for name in known if name == pattern or fnmatch.fnmatchcase(name, pattern)]
+        require(found, f"--only: {unknown('op', pattern, known)}")
+        matched.update(found)
+    return [op for op in ops if not matched.isdisjoint(names[op])], END_TO_END in matched

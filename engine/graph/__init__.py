@@ -1,0 +1,1 @@
+"""What a net is, and the passes from nets to nets."""

@@ -1,0 +1,1 @@
+"""From files to nets and tensors, and back."""

@@ -1,0 +1,88 @@
+"""Files of tensors. Pickles are never loaded."""
+
+import zipfile
+from collections.abc import Iterable
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+
+from ...kernels.arrays import Array
+from ...kernels.errors import InputError, located, require
+from ..runtime.feed import Fed
+
+
+def read_feeds(arguments: Iterable[str]) -> dict[str, Fed]:
+    """The tensors in each `FILE` or `NAME=FILE.npy`. A later one takes the place of an earlier."""
+    feed: dict[str, Fed] = {}
+    for argument in arguments:
+        name, path = _split(argument)
+        tensors = read_tensors(path, name)
+        feed |= {key: Fed(array, str(path), name is not None) for key, array in tensors.items()}
+    return feed
+
+
+def read_tensors(path: Path, name: str | None = None) -> dict[str, Array]:
+    """An archive's tensors, or an .npy file's one under `name`."""
+    with located(path):
+        return _read(path, name)
+
+
+def _split(argument: str) -> tuple[str | None, Path]:
+    """Names and paths may both hold `=`, so the split is the one that finds a file."""
+    splits = [(argument[:i], argument[i + 1 :]) for i, char in enumerate(argument) if char == "="]
+    if not splits or Path(argument).exists():
+        return None, Path(argument)
+    name, path = next((split for split in splits if Path(split[1]).exists()), splits[0])
+    return name, Path(path)
+
+
+def _read(path: Path, name: str | None) -> dict[str, Array]:
+    try:
+        with path.open("rb") as file:
+            if path.suffix.lower() == ".safetensors":
+                return _read_safetensors(path)
+            if name is not None:
+                require(path.suffix.lower() != ".npz", "an archive names its tensors; drop NAME=")
+                return {name: _read_array(file)}
+            require(path.suffix.lower() != ".npy", f"say whose values it holds: NAME={path}")
+            return _read_archive(file)
+    except OSError as error:
+        raise InputError(f"cannot be read: {error.strerror or error}") from None
+
+
+def _read_archive(file: IO[bytes]) -> dict[str, Array]:
+    tensors = {}
+    try:
+        with zipfile.ZipFile(file) as archive:
+            for member in archive.namelist():
+                name = member.removesuffix(".npy")
+                with located(repr(name)), archive.open(member) as content:
+                    tensors[name] = _read_array(content)
+    except InputError:
+        raise
+    except Exception as error:  # zipfile raises a different type for each kind of damage
+        raise InputError(f"not an .npz archive, or a truncated one ({error})") from None
+    return tensors
+
+
+def _read_array(file: IO[bytes]) -> Array:
+    try:
+        return np.lib.format.read_array(file, allow_pickle=False)
+    except Exception as error:  # and so does NumPy's header parser
+        if "allow_pickle" in str(error):
+            raise InputError("holds pickled objects, which are never loaded") from None
+        raise InputError(f"not an .npy array, or a truncated one ({error})") from None
+
+
+def _read_safetensors(path: Path) -> dict[str, Array]:
+    try:
+        from safetensors.numpy import load_file
+    except ImportError:
+        raise InputError(
+            "reading it needs the safetensors package: pip install safetensors"
+        ) from None
+    try:
+        return load_file(path)
+    except Exception as error:
+        raise InputError(f"cannot be read as safetensors ({error})") from None

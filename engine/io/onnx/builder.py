@@ -1,0 +1,246 @@
+"""A network under construction, in which whatever depends on no input is computed at once."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from ....kernels.arrays import Array
+from ....kernels.errors import InputError, require
+from ....kernels.spec import Shape, Spec
+from ....kernels.variable import MAX_AXES, Variable
+from ...graph.descriptions import create_op
+from ...graph.infer import infer
+from ...graph.limits import MAX_OPS
+from ...graph.op import EMPTY, Op
+from ...graph.pruning import prune
+from ...runtime.call import Context
+from ...runtime.executor import Program
+
+_FLOAT_OPS = {
+    "add": "elementwise_add",
+    "subtract": "elementwise_sub",
+    "multiply": "elementwise_mul",
+    "divide": "elementwise_div",
+    "maximum": "elementwise_max",
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    """A value in the network. Its methods and arithmetic add ops."""
+
+    builder: "Builder"
+    name: str
+    dtype: np.dtype[Any]
+    """As ONNX has it. The network holds all but floats as int64."""
+
+    @property
+    def spec(self) -> Spec:
+        return self.builder.specs[self.name]
+
+    @property
+    def shape(self) -> Shape:
+        return self.spec.shape
+
+    @property
+    def ndim(self) -> int:
+        return self.spec.ndim
+
+    @property
+    def is_float(self) -> bool:
+        return self.spec.is_float
+
+    @property
+    def is_constant(self) -> bool:
+        return self.name in self.builder.constants
+
+    def known(self) -> Array:
+        """The value, which must follow from shapes, constants and parameters alone."""
+        return self.builder.evaluate(self.name)
+
+    def like(self, value: "Operand") -> "Tensor":
+        """A number or an array as a constant of this tensor's type."""
+        if isinstance(value, Tensor):
+            return value
+        return self.builder.constant(np.asarray(value, self.dtype))
+
+    def op(self, kind: str, *others: "Tensor | None", **attrs: Any) -> "Tensor":
+        """The op of this type that has this tensor as its first input."""
+        return self.builder.apply(kind, [self, *others], attrs)
+
+    def reshape(self, *shape: int) -> "Tensor":
+        return self if shape == self.shape else self.op("reshape", shape=list(shape))
+
+    def transpose(self, *axes: int) -> "Tensor":
+        return self if axes == tuple(range(self.ndim)) else self.op("transpose", axes=list(axes))
+
+    def take(self, indices: Array, axis: int) -> "Tensor":
+        return self.op("gather", self.builder.constant(np.asarray(indices, np.int64)), axis=axis)
+
+    def part(self, axis: int, start: int, end: int) -> "Tensor":
+        return self.op("slice", axes=[axis], starts=[start], ends=[end], steps=[1])
+
+    def flip(self, axis: int) -> "Tensor":
+        return self.op("slice", axes=[axis], starts=[-1], ends=[-self.shape[axis] - 1], steps=[-1])
+
+    def pad(self, margins: Sequence[Sequence[int]], value: float = 0) -> "Tensor":
+        """`margins` are those of the last axes. A negative one crops."""
+        padded = self
+        pairs = [[0, 0]] * (self.ndim - len(margins)) + [list(pair) for pair in margins]
+        if (added := np.maximum(pairs, 0)).any():
+            padded = padded.op("pad", paddings=added.tolist(), value=value)
+        for axis, (before, after) in enumerate(np.minimum(pairs, 0).tolist()):
+            if before or after:
+                require(-before - after <= padded.shape[axis], f"pads remove more than axis {axis}")
+                padded = padded.part(axis, -before, padded.shape[axis] + after)
+        return padded
+
+    def cast(self, dtype: np.dtype[Any]) -> "Tensor":
+        if dtype == self.dtype:
+            return self
+        if dtype.kind == "f":
+            return self.op("cast_like", self.builder.constant(np.zeros((), dtype)))
+        return replace(self.op("to_integer", through=dtype.name), dtype=dtype)
+
+    def binary(self, operation: str, other: "Operand") -> "Tensor":
+        if self.is_float:
+            return self.op(_FLOAT_OPS[operation], self.like(other))
+        wide = self.op("integer_binary", self.like(other), operation=operation)
+        overflows = operation in ("add", "subtract", "multiply")
+        return wide.cast(self.dtype) if overflows else replace(wide, dtype=self.dtype)
+
+    def compare(self, relation: str, other: "Operand") -> "Tensor":
+        return replace(self.op("compare", self.like(other), relation=relation), dtype=np.dtype("?"))
+
+    def __add__(self, other: "Operand") -> "Tensor":
+        return self.binary("add", other)
+
+    def __sub__(self, other: "Operand") -> "Tensor":
+        return self.binary("subtract", other)
+
+    def __mul__(self, other: "Operand") -> "Tensor":
+        if isinstance(other, float) and self.is_float:
+            return self if other == 1 else self.op("scale", scale=other)
+        return self.binary("multiply", other)
+
+    def __truediv__(self, other: "Operand") -> "Tensor":
+        return self.binary("divide", other)
+
+    def __neg__(self) -> "Tensor":
+        return self * -1.0 if self.is_float else self.like(0) - self
+
+
+Operand = Tensor | float | np.ndarray[Any, Any]
+
+
+class Builder:
+    def __init__(self, reserved: Iterable[str]) -> None:
+        self.specs: dict[str, Spec] = {}
+        self.constants: dict[str, Array] = {}
+        self.parameters: dict[str, Array] = {}
+        self.ops: list[Op] = []
+        self.stem = ""
+        """What the names of new tensors start with."""
+        self.node_name = ""
+        self._taken = set(reserved)
+        self._counts: dict[str, int] = {}
+
+    def declare(self, name: str, shape: Shape, dtype: np.dtype[Any]) -> Tensor:
+        require(len(shape) <= MAX_AXES, f"a tensor may have at most {MAX_AXES} axes")
+        self.specs[name] = Spec(shape, dtype if dtype.kind == "f" else np.dtype("int64"))
+        return Tensor(self, name, dtype)
+
+    def constant(self, value: Array, name: str = "") -> Tensor:
+        tensor = self.declare(name or self.fresh_name("constant"), value.shape, value.dtype)
+        self.constants[tensor.name] = np.asarray(value, tensor.spec.dtype, order="C")
+        return tensor
+
+    def parameter(self, value: Array, name: str) -> Tensor:
+        self.parameters[name] = value
+        return self.declare(name, value.shape, value.dtype)
+
+    def apply(self, kind: str, inputs: Sequence[Tensor | None], attrs: Mapping[str, Any]) -> Tensor:
+        name = self.fresh_name(kind)
+        op = self._create(kind, inputs, name, attrs)
+        if all(read in self.constants for read in op.values_read):
+            return self.constant(self._run([op], name), name)
+        return self._append(op)
+
+    def named(self, tensor: Tensor, name: str, *, computed: bool = False) -> Tensor:
+        """`tensor` under another name. If `computed`, an op writes it even if it is a constant."""
+        if tensor.is_constant and not computed:
+            self.constants[name], self.specs[name] = self.constants[tensor.name], tensor.spec
+        else:
+            self._append(self._create("reshape", [tensor], name, {"shape": list(tensor.shape)}))
+        return replace(tensor, name=name)
+
+    def rename(self, names: Mapping[str, str], first_op: int) -> None:
+        """Rename what the ops from `first_op` on write."""
+
+        def renamed(slots: Mapping[str, tuple[str, ...]]) -> dict[str, tuple[str, ...]]:
+            return {slot: tuple(names.get(v, v) for v in held) for slot, held in slots.items()}
+
+        self.ops[first_op:] = (
+            replace(op, input_slots=renamed(op.input_slots), output_slots=renamed(op.output_slots))
+            for op in self.ops[first_op:]
+        )
+        self.specs |= {new: self.specs.pop(old) for old, new in names.items()}
+
+    def evaluate(self, name: str) -> Array:
+        if name in self.constants:
+            return self.constants[name]
+        ops = prune(self.ops, [name])
+        written = {write for op in ops for write in op.writes}
+        for read in (name, *(read for op in ops for read in op.values_read)):
+            if not (read in written or read in self.constants or read in self.parameters):
+                cause = "is an input" if read == name else f"depends on the input {read!r}"
+                raise InputError(f"{name!r} must be known while loading, but {cause}")
+        return self._run(ops, name)
+
+    def variables(self, needed: Collection[str]) -> dict[str, Variable]:
+        """The parameters and constants among `needed`."""
+        return {
+            name: _variable(value, parameter=name in self.parameters)
+            for name, value in (self.parameters | self.constants).items()
+            if name in needed
+        }
+
+    def fresh_name(self, purpose: str) -> str:
+        name = base = f"{self.stem}@{purpose}"
+        while name in self._taken:
+            self._counts[base] = self._counts.get(base, 0) + 1
+            name = f"{base}{self._counts[base]}"
+        self._taken.add(name)
+        return name
+
+    def _create(
+        self, kind: str, inputs: Sequence[Tensor | None], output: str, attrs: Mapping[str, Any]
+    ) -> Op:
+        names = [tensor.name if tensor else EMPTY for tensor in inputs]
+        entry = {"type": kind, "inputs": names, "outputs": [output], "attrs": attrs}
+        op = create_op(entry)
+        assert isinstance(op, Op)
+        return op
+
+    def _append(self, op: Op) -> Tensor:
+        require(len(self.ops) < MAX_OPS, f"a network may have at most {MAX_OPS:,} ops")
+        self.specs |= infer([op], {name: self.specs[name] for name in op.reads})
+        self.ops.append(replace(op, name=self.node_name))
+        return Tensor(self, op.writes[0], self.specs[op.writes[0]].dtype)
+
+    def _run(self, ops: list[Op], name: str) -> Array:
+        reads = {name, *(read for op in ops for read in op.reads)}
+        reads -= {write for op in ops for write in op.writes}
+        program = Program(ops, {v: self.specs[v] for v in reads}, [name], Context(kernels="plain"))
+        for held in (self.constants, self.parameters):
+            program.feed({read: held[read] for read in reads if read in held})
+        return program.run()[name]
+
+
+def _variable(value: Array, *, parameter: bool) -> Variable:
+    dtype: Any = value.dtype.name
+    if value.size == 0:  # a JSON list could not tell [0, 3] from [0]
+        return Variable(value.shape, dtype=dtype, parameter=parameter, fill=0)
+    return Variable(value.shape, value, dtype, parameter)

@@ -1,0 +1,124 @@
+"""Activations, and the other functions of one float."""
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+
+from .....kernels.errors import require
+from ..builder import Tensor
+from .arithmetic import maximum, minimum
+from .registry import CONVERTERS, converts, number, require_choice
+
+
+def _same(kind: str, x: Tensor) -> Tensor:
+    return x.op(kind)
+
+
+for _kind in ("Cos", "Erf", "Exp", "Log", "Sigmoid", "Sin", "Sqrt", "Tanh"):
+    CONVERTERS[_kind] = functools.partial(_same, _kind.lower())
+
+
+@converts("Gelu")
+def gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
+    require_choice("approximate", approximate, ("none", "tanh"))
+    return x.op("gelu", approximate=approximate == "tanh")
+
+
+@converts("LeakyRelu")
+def leaky_relu(x: Tensor, *, alpha: float = 0.01) -> Tensor:
+    return x.op("prelu", x.like(np.array([alpha])))
+
+
+@converts("PRelu")
+def prelu(x: Tensor, slope: Tensor) -> Tensor:
+    return _positive(x).op("where", x, x * slope)
+
+
+@converts("Elu")
+def elu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    positive = _positive(x)
+    # The branch that is not taken must not overflow, or its gradient would be 0 · inf.
+    below = (positive.op("where", x.like(0), x).op("exp") - 1) * alpha
+    return positive.op("where", x, below)
+
+
+@converts("Selu")
+def selu(
+    x: Tensor, *, alpha: float = 1.6732631921768188, gamma: float = 1.0507010221481323
+) -> Tensor:
+    return elu(x, alpha=alpha) * gamma
+
+
+@converts("Softplus")
+def softplus(x: Tensor) -> Tensor:
+    """As a log-sum-exp, which neither overflows nor has a kink at 0."""
+    top = x.op("relu")
+    return ((x - top).op("exp") + (-top).op("exp")).op("log") + top
+
+
+@converts("HardSigmoid")
+def hard_sigmoid(x: Tensor, *, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
+    return (x * alpha + beta).op("clip", min=0.0, max=1.0)
+
+
+@converts("Clip")
+def clip(x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
+    held = x.builder.constants.keys() | x.builder.parameters.keys()
+    if x.is_float and all(bound.name in held for bound in (low, high) if bound):
+        least, most = number(low) if low else -math.inf, number(high) if high else math.inf
+        if least < most:
+            bounds = {"min": least, "max": most}
+            return x.op("clip", **{key: v for key, v in bounds.items() if math.isfinite(v)})
+    x = maximum(x, low) if low else x
+    return minimum(x, high) if high else x
+
+
+@converts("Dropout")
+def dropout(
+    x: Tensor,
+    ratio: Any = None,
+    training_mode: Tensor | None = None,
+    *,
+    seed: int = 0,
+    outputs: int,
+) -> list[Tensor]:
+    if training_mode and number(training_mode):
+        require(ratio and number(ratio) == 0, "training_mode is not supported")
+    kept = x.builder.constant(np.array(True))
+    return [x, kept.op("expand", shape=list(x.shape))] if outputs > 1 else [x]
+
+
+@converts("Softmax")
+def softmax(x: Tensor, *, axis: int | None = None, opset: int) -> Tensor:
+    return _along(x, axis, opset, "softmax")
+
+
+@converts("LogSoftmax")
+def log_softmax(x: Tensor, *, axis: int | None = None, opset: int) -> Tensor:
+    return _along(x, axis, opset, "log_softmax")
+
+
+def _along(x: Tensor, axis: int | None, opset: int, rowwise: str) -> Tensor:
+    if opset < 13:  # all axes from `axis` on count as one
+        axis = x.spec.axis(1 if axis is None else axis)
+        return x.reshape(*x.shape[:axis], math.prod(x.shape[axis:])).op(rowwise).reshape(*x.shape)
+    order = list(range(x.ndim))
+    axis = x.spec.axis(-1 if axis is None else axis)
+    order[axis], order[-1] = order[-1], order[axis]
+    return x.transpose(*order).op(rowwise).transpose(*order)
+
+
+def _positive(x: Tensor) -> Tensor:
+    return x.like(0).compare("less", x)
+
+
+CONVERTERS.update(
+    Identity=lambda x: x,
+    Relu=lambda x: x.op("relu") if x.is_float else maximum(x, x.like(0)),
+    HardSwish=lambda x: x * hard_sigmoid(x, alpha=1 / 6),
+    Swish=lambda x, alpha=1.0: x * (x * alpha).op("sigmoid"),
+    Mish=lambda x: x * softplus(x).op("tanh"),
+    Softsign=lambda x: x / (x.op("abs") + 1),
+)

@@ -1,0 +1,65 @@
+"""Operators that pick values by their position."""
+
+import math
+
+import numpy as np
+
+from .....kernels.errors import require
+from ..builder import Tensor
+from .registry import converts, number
+
+
+@converts("Gather")
+def gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
+    return x.op("gather", indices, axis=axis)
+
+
+@converts("GatherElements")
+def gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
+    axis = x.spec.axis(axis)
+    others = [other for other in range(x.ndim) if other != axis]
+    require(
+        indices.ndim == x.ndim and all(indices.shape[k] <= x.shape[k] for k in others),
+        f"indices {indices.spec} do not fit data {x.spec}",
+    )
+    places = _offsets(x, axis).op("gather", indices, axis=0)
+    for other in others:
+        offsets = _offsets(x, other).part(0, 0, indices.shape[other])
+        places += offsets.reshape(indices.shape[other], *[1] * (x.ndim - other - 1))
+    return x.reshape(x.spec.size).op("gather", places, axis=0)
+
+
+@converts("GatherND")
+def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
+    require(
+        0 <= batch_dims < indices.ndim
+        and indices.shape[:batch_dims] == x.shape[:batch_dims]
+        and batch_dims + indices.shape[-1] <= x.ndim,
+        f"indices {indices.spec} with batch_dims {batch_dims} do not fit data {x.spec}",
+    )
+    *outer, depth = indices.shape
+    indexed, batches = batch_dims + depth, x.shape[:batch_dims]
+    starts = np.arange(math.prod(batches)) * math.prod(x.shape[batch_dims:indexed])
+    places = x.builder.constant(starts.reshape(batches + (1,) * (len(outer) - batch_dims)))
+    places = places.op("expand", shape=outer)
+    for column, axis in enumerate(range(batch_dims, indexed)):
+        places += _offsets(x, axis, indexed).op("gather", indices.take(column, -1), axis=0)
+    return x.reshape(math.prod(x.shape[:indexed]), *x.shape[indexed:]).op("gather", places, axis=0)
+
+
+@converts("Trilu")
+def triangle(x: Tensor, k: Tensor | None = None, *, upper: int = 1) -> Tensor:
+    require(x.ndim >= 2, f"needs matrices, not shape {x.spec}")
+    rows, columns = (x.builder.constant(np.arange(size)) for size in x.shape[-2:])
+    diagonal = columns - rows.reshape(x.shape[-2], 1)
+    edge = diagonal.like(number(k) if k else 0)
+    kept = edge.compare("less_equal", diagonal) if upper else diagonal.compare("less_equal", edge)
+    return kept.op("where", x, x.like(0))
+
+
+def _offsets(x: Tensor, axis: int, ndim: int | None = None) -> Tensor:
+    """Where each index of `axis` lies once the first `ndim` axes are flattened.
+
+    Looking indices up here, and not multiplying them, has the illegal ones refused.
+    """
+    return x.builder.constant(np.arange(x.shape[axis]) * math.prod(x.shape[axis + 1 : ndim]))

@@ -1,0 +1,237 @@
+"""Walks a model's graph, and has each node converted."""
+
+import inspect
+from collections import ChainMap, Counter
+from collections.abc import Mapping, MutableMapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper, shape_inference
+from onnx.checker import ValidationError
+
+from ....kernels.errors import InputError, located, require
+from ....kernels.spec import Shape
+from ....kernels.variable import Variable
+from ...graph.net import NetOp
+from ...graph.network import Network
+from ...graph.op import EMPTY, label
+from ...graph.pruning import prune
+from . import reader
+from .builder import Builder, Tensor
+from .converters import CONVERTERS
+from .inputs import id_range, input_shapes
+
+DEFINED_BY_OTHERS = {"Attention", "GroupNormalization", "RMSNormalization", "RotaryEmbedding"}
+"""Converted through the standard's own definitions of them in simpler operators."""
+SUPPORTED = {*CONVERTERS, *DEFINED_BY_OTHERS, "If"}
+_MASKING = 1e30
+"""An initializer with values this large is an attention mask, and nothing to learn."""
+
+Scope = MutableMapping[str, Tensor]
+
+
+def convert_model(
+    model: onnx.ModelProto, path: Path, shapes: Mapping[str, Shape], batch: int | None
+) -> Network:
+    graph = model.graph
+    _require_supported(graph)
+    opset = reader.opset_of(model)
+    initialized = {tensor.name for tensor in graph.initializer}
+    inputs = [entry for entry in graph.input if entry.name not in initialized]
+    outputs = [entry.name for entry in graph.output]
+    names = [*(entry.name for entry in inputs), *(tensor.name for tensor in graph.initializer)]
+    names += (name for node in graph.node for name in node.output if name)
+    for name, count in Counter(names).items():
+        require(count == 1, f"{name!r} is defined {count} times")
+        require(name not in ("", EMPTY), f"the name {name!r} is reserved")
+
+    builder = Builder(names)
+    scope: dict[str, Tensor] = {}
+    for entry, shape in zip(inputs, input_shapes(inputs, shapes, batch).values()):
+        with located(f"input {entry.name!r}"):
+            dtype = reader.dtype_of(entry.type.tensor_type.elem_type)
+            scope[entry.name] = builder.declare(entry.name, shape, dtype)
+    fed = dict(scope)
+    _Walker(builder, path.parent, opset).model_graph(graph, scope)
+
+    ops = prune(builder.ops, outputs)
+    held = builder.variables({name for op in ops for name in op.reads})
+    variables = {}
+    for name, tensor in fed.items():
+        within = None if tensor.is_float else id_range(name, ops, builder.specs)
+        type_name: Any = tensor.spec.dtype.name
+        variables[name] = Variable(tensor.shape, dtype=type_name, range=within)
+    no_grad = tuple(name for name, v in held.items() if v.is_float and not v.parameter)
+    net = NetOp(ops).seal()
+    return Network(
+        str(path), variables | held, net, no_grad=no_grad, name=graph.name, imported=True
+    )
+
+
+def _require_supported(graph: onnx.GraphProto) -> None:
+    counts = Counter(
+        node.op_type if node.domain in reader.STANDARD_DOMAINS else f"{node.domain}.{node.op_type}"
+        for node in reader.all_nodes(graph)
+    )
+    missing = [f"{kind} (×{n})" for kind, n in sorted(counts.items()) if kind not in SUPPORTED]
+    require(not missing, f"these operators are not supported: {', '.join(missing)}")
+    require(not graph.sparse_initializer, "sparse initializers are not supported")
+
+
+class _Walker:
+    def __init__(self, builder: Builder, folder: Path, opset: int) -> None:
+        self.builder, self.folder, self.opset = builder, folder, opset
+
+    def model_graph(self, graph: onnx.GraphProto, scope: Scope) -> None:
+        """The top level, whose tensors keep their names."""
+        for tensor in graph.initializer:
+            scope[tensor.name] = self._initializer(tensor, tensor.name)
+        outputs = {entry.name for entry in graph.output}
+        written = {name for node in graph.node for name in node.output if name}
+        for entry in graph.output:
+            require(entry.name in written, f"output {entry.name!r} is not computed by any node")
+        read = {name for node in reader.all_nodes(graph) for name in node.input}
+
+        for index, node in enumerate(graph.node):
+            self.builder.stem, self.builder.node_name = next(iter(node.output), ""), node.name
+            first_op = len(self.builder.ops)
+            with located(label(f"node {index}", node.op_type, node.name)):
+                results = self._node(node, scope)
+                fresh = {name for op in self.builder.ops[first_op:] for name in op.writes}
+                renames: dict[str, str] = {}
+                for name, tensor in results.items():
+                    # A network's results are what nothing reads, so such an output is a copy.
+                    if name in outputs and name in read:
+                        self.builder.named(tensor, name, computed=True)
+                        scope[name] = tensor
+                    elif tensor.name in fresh and len(results) == 1:
+                        renames[tensor.name] = name
+                        scope[name] = replace(tensor, name=name)
+                    else:
+                        scope[name] = self.builder.named(tensor, name, computed=name in outputs)
+                self.builder.rename(renames, first_op)
+
+    def _initializer(self, tensor: onnx.TensorProto, name: str) -> Tensor:
+        with located(f"initializer {tensor.name!r}"):
+            value = reader.read_tensor(tensor, self.folder)
+            learnt = value.dtype.kind == "f" and not (abs(value) >= _MASKING).any()
+            return (self.builder.parameter if learnt else self.builder.constant)(value, name)
+
+    def _node(self, node: onnx.NodeProto, scope: Scope) -> dict[str, Tensor]:
+        for name in node.input:
+            require(not name or name in scope, f"reads {name!r}, which nothing before it defines")
+        inputs = [scope.get(name) for name in node.input]
+        schema, dtypes = self._vet(node, scope)
+        if schema.inputs and schema.inputs[-1].option == schema.FormalParameterOption.Variadic:
+            require(all(inputs), "is not valid: an input has no name")
+        attrs = {}
+        for attribute in node.attribute:
+            with located(f"attribute {attribute.name!r}"):
+                attrs[attribute.name] = reader.read_attribute(attribute, self.folder)
+
+        if node.op_type == "If":
+            require(len(inputs) == 1 and inputs[0], "needs one condition")
+            results = self._branch(scope[node.input[0]], attrs, scope)
+        elif node.op_type in DEFINED_BY_OTHERS:
+            results = self._definition(node, schema, inputs)
+        else:
+            results = self._converted(node, inputs, attrs)
+        for position, name in enumerate(node.output[len(results) :], len(results)):
+            formal = schema.outputs[min(position, len(schema.outputs) - 1)].name
+            require(not name, f"its output {formal} is not supported")
+        return {
+            name: replace(tensor, dtype=dtypes.get(name, tensor.dtype))
+            for name, tensor in zip(node.output, results)
+            if name and tensor
+        }
+
+    def _vet(
+        self, node: onnx.NodeProto, scope: Scope
+    ) -> tuple[onnx.defs.OpSchema, dict[str, np.dtype[Any]]]:
+        """Has onnx check the node's attributes, arity and types. Gives its outputs' types."""
+        require(onnx.defs.has(node.op_type, self.opset), f"does not exist in opset {self.opset}")
+        schema = onnx.defs.get_schema(node.op_type, self.opset)
+        if node.op_type == "If":  # its branches are checked as they are walked
+            return schema, {}
+        types = {name: _type(scope[name]) for name in node.input if name}
+        try:
+            inferred = shape_inference.infer_node_outputs(schema, node, types)
+        except (ValidationError, shape_inference.InferenceError, ValueError) as error:
+            raise InputError(f"is not valid: {reader.first_line(error)}") from None
+        codes = {name: kind.tensor_type.elem_type for name, kind in inferred.items()}
+        return schema, {name: reader.dtype_of(code) for name, code in codes.items() if code}
+
+    def _converted(
+        self, node: onnx.NodeProto, inputs: Sequence[Tensor | None], attrs: dict[str, Any]
+    ) -> list[Tensor | None]:
+        converter = CONVERTERS[node.op_type]
+        parameters = inspect.signature(converter).parameters
+        for name in attrs:
+            require(name in parameters, f"its attribute {name!r} is not supported")
+        context = {"opset": self.opset, "outputs": len(node.output)}
+        with np.errstate(all="ignore"):
+            result = converter(
+                *inputs, **attrs, **{k: context[k] for k in context & parameters.keys()}
+            )
+        results = result if isinstance(result, list) else [result]
+        return [
+            r if isinstance(r, Tensor) else self.builder.constant(np.asarray(r)) for r in results
+        ]
+
+    def _branch(
+        self, condition: Tensor, attrs: dict[str, Any], scope: Scope
+    ) -> list[Tensor | None]:
+        require(condition.spec.size == 1, f"its condition has shape {condition.spec}")
+        name = "then_branch" if condition.known().item() else "else_branch"
+        graph = attrs.get(name)
+        if not isinstance(graph, onnx.GraphProto):
+            raise InputError(f"has no {name}")
+        inner = {
+            tensor.name: self._initializer(tensor, self.builder.fresh_name(tensor.name))
+            for tensor in graph.initializer
+        }
+        return self._body(
+            graph.node, [entry.name for entry in graph.output], ChainMap(inner, scope)
+        )
+
+    def _definition(
+        self, node: onnx.NodeProto, schema: Any, inputs: Sequence[Tensor | None]
+    ) -> list[Tensor | None]:
+        require(not schema.deprecated, f"is deprecated in opset {self.opset}")
+        version = max(
+            v for v in schema.context_dependent_function_opset_versions if v <= self.opset
+        )
+        types = [(_type(t, t.shape) if t else onnx.TypeProto()).SerializeToString() for t in inputs]
+        function = onnx.FunctionProto.FromString(
+            schema.get_context_dependent_function_with_opset_version(
+                version, node.SerializeToString(), types
+            )
+        )
+        require(function.node, "onnx gives no definition of it for these inputs and attributes")
+        given = {name: a.default_value for name, a in schema.attributes.items()}
+        given |= {attribute.name: attribute for attribute in node.attribute}
+        for attribute in (a for inner in function.node for a in inner.attribute if a.ref_attr_name):
+            name = attribute.name
+            attribute.CopyFrom(given[attribute.ref_attr_name])
+            attribute.name = name
+        scope = {name: tensor for name, tensor in zip(function.input, inputs) if tensor}
+        wanted = [formal if name else "" for formal, name in zip(function.output, node.output)]
+        return _Walker(self.builder, self.folder, version)._body(function.node, wanted, scope)
+
+    def _body(
+        self, nodes: Sequence[onnx.NodeProto], outputs: Sequence[str], scope: Scope
+    ) -> list[Tensor | None]:
+        for node in nodes:
+            with located(node.op_type):
+                require(node.op_type in SUPPORTED, "this operator is not supported")
+                scope.update(self._node(node, scope))
+        for name in outputs:
+            require(not name or name in scope, f"nothing computes its output {name!r}")
+        return [scope.get(name) for name in outputs]
+
+
+def _type(tensor: Tensor, shape: Shape | None = None) -> onnx.TypeProto:
+    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(tensor.dtype), shape)

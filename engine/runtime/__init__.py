@@ -1,0 +1,1 @@
+"""From a net and tensors to tensors."""

@@ -1,0 +1,147 @@
+"""Matches what is fed to a network's variables, and settles the sizes left open."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from ...kernels.arrays import Array
+from ...kernels.declaration import GRAD
+from ...kernels.errors import InputError, Problems, located, nearest, require, unknown
+from ...kernels.spec import Shape, Spec
+from ...kernels.variable import Variable, cast, check_offsets
+from ..graph.network import Network
+
+OFFSETS = "@OFFSETS"
+DEFAULT_BATCH = 32
+
+
+@dataclass(frozen=True)
+class Fed:
+    array: Array
+    source: str = "feed"
+    by_name: bool = False
+    """The user typed this name, so it cannot be a stray member of an archive."""
+
+
+@dataclass
+class Inputs:
+    """A network's variables, with their specs settled but nothing drawn yet."""
+
+    network: Network
+    specs: dict[str, Spec] = field(default_factory=dict)
+    fed: dict[str, Array] = field(default_factory=dict)
+
+    def values(self, seed: int) -> dict[str, Array]:
+        """Host arrays: what was fed, and the rest drawn."""
+        values, problems = dict(self.fed), Problems()
+        for name, variable in self.network.variables.items():
+            if name not in values:
+                with problems.at(f"{self.network.source}: variable {name!r}"):
+                    values[name] = variable.draw(name, self.specs[name], seed)
+        problems.raise_any()
+        return values
+
+
+def settle_inputs(
+    network: Network,
+    feed: Mapping[str, Fed],
+    dtype: str | None = None,
+    batch: int | None = None,
+    shapes: Mapping[str, Shape] | None = None,
+) -> Inputs:
+    """`dtype` replaces every float type. `shapes`, then `batch`, settle what the feed does not."""
+    inputs, problems = Inputs(network), Problems()
+    shapes, variables = dict(shapes or {}), network.variables
+    for name, shape in shapes.items():
+        with problems.at(f"{network.source}: --shape"):
+            require(name in variables, unknown("variable", name, variables))
+            _require_fit(name, shape, variables[name])
+    offsets = {name: variable.offsets for name, variable in variables.items()}
+    dtypes = {
+        k: np.dtype(dtype or v.dtype if v.is_float else v.dtype) for k, v in variables.items()
+    }
+    for name, variable in variables.items():
+        if fed := feed.get(name):
+            with problems.at(fed.source):
+                _require_fit(name, fed.array.shape, variable)
+                shapes[name] = fed.array.shape
+                with located(repr(name)):
+                    inputs.fed[name] = cast(fed.array, dtypes[name])
+        if fed := feed.get(name + OFFSETS):
+            with problems.at(f"{fed.source}: {name + OFFSETS!r}"):
+                require(fed.array.ndim == 1, f"must be a vector, not {list(fed.array.shape)}")
+                offsets[name] = tuple(cast(fed.array, np.dtype("int64")).tolist())
+    problems.raise_any()
+
+    open_sizes = _open_sizes(variables, shapes, offsets)
+    for name, variable in variables.items():
+        sizes = dict(open_sizes)
+        if starts := offsets[name]:
+            sizes[0] = starts[-1]
+        shape = shapes.get(name) or tuple(
+            sizes.get(axis, batch or network.batch or DEFAULT_BATCH) if size is None else size
+            for axis, size in enumerate(variable.shape or ())
+        )
+        if starts is not None:
+            fed = feed.get(name + OFFSETS) or feed.get(name)
+            with problems.at(f"{fed.source if fed else network.source}: {name + OFFSETS!r}"):
+                check_offsets(starts, shape)
+        inputs.specs[name] = Spec(shape, dtypes[name], starts)
+    problems.raise_any()
+    return inputs
+
+
+def unused_notes(
+    network: Network, feed: Mapping[str, Fed], used: Collection[str] = ()
+) -> list[str]:
+    """Notes on fed tensors that nothing takes. One that looks like a slip is refused instead."""
+    takes = [*network.variables, *used]
+    taken = {*takes, *(name + OFFSETS for name in network.variables)}
+    unfed = [name for name in takes if name not in feed]
+    unfed += (
+        k + OFFSETS for k, v in network.variables.items() if v.offsets and k + OFFSETS not in feed
+    )
+    unused: dict[str, list[str]] = {}
+    problems = Problems()
+    for name, fed in feed.items():
+        if name in taken:
+            continue
+        with problems.at(fed.source):
+            if fed.by_name:
+                raise InputError(unknown("variable", name, takes))
+            # What an earlier run saved is no slip, however close its name.
+            is_result = name.removesuffix(GRAD) in network.tensors
+            if not is_result and (close := nearest(name, unfed, cutoff=0.75)):
+                raise InputError(f"the net has no variable {name!r}; did you mean {close!r}?")
+            unused.setdefault(fed.source, []).append(repr(name))
+    problems.raise_any()
+    return [f"{source}: not used by the net: {_some(names)}" for source, names in unused.items()]
+
+
+def _require_fit(name: str, shape: Shape, variable: Variable) -> None:
+    declared = variable.shape or ()
+    if len(shape) != len(declared) or any(d not in (None, n) for n, d in zip(shape, declared)):
+        expected = str(list(declared)).replace("None", "null")
+        raise InputError(f"{name!r} has shape {list(shape)}, but the net declares {expected}")
+
+
+def _open_sizes(
+    variables: Mapping[str, Variable],
+    shapes: Mapping[str, Shape],
+    offsets: Mapping[str, tuple[int, ...] | None],
+) -> dict[int, int]:
+    """For each axis, the size that a `null` there has in the variables that are settled."""
+    sizes: dict[int, int] = {}
+    for name, variable in variables.items():
+        if starts := offsets[name]:
+            sizes.setdefault(0, len(starts) - 1)  # a batch of sequences counts sequences, not rows
+        for axis, (size, declared) in enumerate(zip(shapes.get(name, ()), variable.shape or ())):
+            if declared is None:
+                sizes.setdefault(axis, size)
+    return sizes
+
+
+def _some(names: list[str]) -> str:
+    more = f" and {len(names) - 5} more" if len(names) > 5 else ""
+    return ", ".join(names[:5]) + more

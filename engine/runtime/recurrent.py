@@ -1,0 +1,249 @@
+"""The `recurrent` operator, which holds a step net and runs it along the first axis."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import msgspec
+
+from ...kernels import Array, Sample, Slot, Spec, operator, require
+from ...kernels.declaration import GRAD
+from ...kernels.errors import InputError, located, unknown
+from ..graph.assignment import single_assignment
+from ..graph.backward import backward
+from ..graph.descriptions import create_net
+from ..graph.infer import infer
+from ..graph.net import NetOp
+from ..graph.op import Op
+from .call import Context
+from .executor import Program
+from .scope import device_of
+
+Wanted = tuple[list[bool], list[bool], list[bool]]
+
+
+class StepNet(msgspec.Struct, dict=True, forbid_unknown_fields=True, omit_defaults=True):
+    """One step, in a namespace of its own."""
+
+    ops: list[Any]
+    inputs: list[str]
+    """What the step calls its slice of each X."""
+    outputs: list[str]
+    """The variables that are stacked into each Out."""
+    memories: list[tuple[str, str]] = []
+    """For each InitialMemory: the name of its previous value, and of its next."""
+    parameters: list[str] = []
+    """What the step calls each Parameter."""
+
+    @property
+    def previous(self) -> list[str]:
+        return [name for name, _ in self.memories]
+
+    @property
+    def arguments(self) -> list[str]:
+        return [*self.inputs, *self.previous, *self.parameters]
+
+    @property
+    def stacked(self) -> list[str]:
+        return [f"@OUT@{index}@" for index in range(len(self.outputs))]
+
+    @property
+    def carried(self) -> list[str]:
+        return [f"@NEXT@{index}@" for index in range(len(self.memories))]
+
+    @cached_property
+    def net(self) -> NetOp:
+        """The ops, then a copy of each result.
+
+        A result may be read within the step, or be both an output and a memory. As a copy that
+        nothing reads, it is somewhere that backward can start from.
+        """
+        require(len(set(self.arguments)) == len(self.arguments), "two arguments have the same name")
+        body = create_net(self.ops)
+        results, known = [*self.outputs, *(new for _, new in self.memories)], self.arguments
+        for name in results:
+            if name not in known and name not in body.outputs:
+                raise InputError(unknown("variable", name, [*known, *body.outputs]))
+        ends = zip(results, self.stacked + self.carried)
+        copies = create_net([{"type": "scale", "inputs": [v], "outputs": [end]} for v, end in ends])
+        return single_assignment(NetOp([body, copies]).seal(), known)
+
+    @cached_property
+    def programs(self) -> dict[object, Program]:
+        return {}
+
+    def specs(self, xs: Sequence[Any], others: Sequence[Any]) -> dict[str, Spec]:
+        """Of the step's arguments, given the operator's as arrays or specs."""
+        sliced = [Spec(x.shape[1:], x.dtype) for x in xs]
+        return dict(zip(self.arguments, sliced + [Spec(v.shape, v.dtype) for v in others]))
+
+
+class _Loop:
+    """One call of the operator."""
+
+    def __init__(
+        self,
+        step: StepNet,
+        xs: list[Array],
+        initial: list[Array],
+        parameters: list[Array],
+        seed: int,
+    ) -> None:
+        self.step, self.xs, self.initial, self.parameters = step, xs, initial, parameters
+        self.specs = step.specs(xs, initial + parameters)
+        self.device, self.seed = device_of(xs), seed
+
+    def forward(self, times: range, outs: list[Array]) -> list[list[Array]]:
+        """Fill `outs`, and give the memories that each step began with."""
+        step = self.step
+        program = self._program(None, lambda: (step.net, self.specs, step.stacked + step.carried))
+        memories, history = self.initial, []
+        for time in times:
+            history.append(memories)
+            results = self._run(program, time, memories, {})
+            for out, name in zip(outs, step.stacked):
+                out[time] = results[name]
+            memories = [results[name].copy() for name in step.carried]
+        return history
+
+    def backward(self, times: range, douts: list[Array], wanted: Wanted) -> tuple[list[Array], ...]:
+        """Each step runs again, followed by its generated backward, from the last to the first."""
+        step, xp = self.step, self.device.xp
+        asked = [*wanted[0], *[True] * len(step.memories), *wanted[2]]
+        frozen = frozenset(name for name, is_asked in zip(step.arguments, asked) if not is_asked)
+        program = self._program(frozen, lambda: self._with_backward(frozen))
+        dxs, dmemories, dparameters = (
+            [xp.zeros_like(v) for v in group] for group in (self.xs, self.initial, self.parameters)
+        )
+        for time, memories in reversed(list(zip(times, self.forward(times, [])))):
+            seeds = zip(step.stacked + step.carried, [dout[time] for dout in douts] + dmemories)
+            results = self._run(program, time, memories, {v + GRAD: seed for v, seed in seeds})
+            dmemories = [xp.zeros_like(memory) for memory in self.initial]
+            totals = [*(dx[time, ...] for dx in dxs), *dmemories, *dparameters]
+            for name, total in zip(step.arguments, totals):
+                if name + GRAD in results:
+                    total += results[name + GRAD]
+        return dxs, dmemories, dparameters
+
+    def _with_backward(self, frozen: frozenset[str]) -> tuple[NetOp, dict[str, Spec], list[str]]:
+        step, net = self.step, self.step.net
+        ends = step.stacked + step.carried
+        unread = set(net.outputs).difference(net.temporaries, ends)
+        whole = NetOp([net, backward(net, frozen | unread)]).seal()
+        specs = infer(net.leaves(), self.specs)
+        gradients = [name + GRAD for name in step.arguments if name + GRAD in whole.outputs]
+        return whole, self.specs | {end + GRAD: specs[end] for end in ends}, gradients
+
+    def _program(
+        self, purpose: object, parts: Callable[[], tuple[Op | NetOp, dict[str, Spec], list[str]]]
+    ) -> Program:
+        key = purpose, self.device, *self.specs.values()
+        if key not in self.step.programs:
+            net, specs, keep = parts()
+            self.step.programs[key] = Program(net.leaves(), specs, keep, Context(self.device))
+        return self.step.programs[key]
+
+    def _run(
+        self, program: Program, time: int, memories: list[Array], seeds: Mapping[str, Array]
+    ) -> dict[str, Array]:
+        values = [*(x[time, ...] for x in self.xs), *memories, *self.parameters]
+        program.context.seed, program.context.step = self.seed, time
+        program.feed({**dict(zip(self.step.arguments, values)), **seeds})
+        return program.run()
+
+
+def _times(xs: list[Array], reverse: bool) -> range:
+    return range(len(xs[0]))[:: -1 if reverse else 1]
+
+
+_RNN = {
+    "inputs": ["x"],
+    "memories": [["before", "h"]],
+    "parameters": ["w", "u"],
+    "outputs": ["h"],
+    "ops": [
+        {
+            "type": "fc",
+            "inputs": {"X": ["x", "before"], "W": ["w", "u"]},
+            "outputs": ["h"],
+            "attrs": {"activation": "tanh"},
+        }
+    ],
+}
+_LSTM = {
+    "inputs": ["x"],
+    "memories": [["c0", "c"], ["h0", "h"]],
+    "parameters": ["u"],
+    "outputs": ["h", "c"],
+    "ops": [
+        {"type": "mul", "inputs": ["h0", "u"], "outputs": ["gates"]},
+        {"type": "add_two", "inputs": ["gates", "x"], "outputs": ["gates"]},
+        {"type": "lstm_unit", "inputs": ["gates", "c0"], "outputs": ["c", "h"]},
+    ],
+}
+
+
+@operator(
+    [
+        Slot("X", variadic=True),
+        Slot("InitialMemory", variadic=True, optional=True),
+        Slot("Parameter", variadic=True, optional=True),
+    ],
+    [Slot("Out", variadic=True)],
+    samples=[
+        Sample([(4, 2, 5)], [(2, 3)], [(5, 3), (3, 3)], step_net=_RNN),
+        Sample([(3, 1, 8)], [(1, 2), (1, 2)], [(2, 8)], step_net=_LSTM, reverse=True),
+    ],
+)
+def recurrent(
+    xs: list[Array],
+    initial: list[Array],
+    parameters: list[Array],
+    *,
+    step_net: StepNet,
+    reverse: bool = False,
+    seed: int,
+    out: list[Array],
+) -> None:
+    """Out[t] = the outputs of `step_net` on X[t], the memories of the step before, and Parameter.
+
+    The first axis of each X and Out is time. With `reverse`, the steps run from last to first.
+    """
+    _Loop(step_net, xs, initial, parameters, seed).forward(_times(xs, reverse), out)
+
+
+@recurrent.shape
+def recurrent_shape(
+    xs: list[Spec], initial: list[Spec], parameters: list[Spec], *, step_net: StepNet
+) -> list[Spec]:
+    require(
+        all(x.ndim and x.shape[0] == xs[0].shape[0] for x in xs),
+        "every X needs the same first axis",
+    )
+    sides = {"inputs": xs, "memories": initial, "parameters": parameters}
+    with located("step_net"):
+        for key, given in sides.items():
+            count = len(getattr(step_net, key))
+            require(count == len(given), f"names {count} {key}, but the op has {len(given)}")
+        specs = infer(step_net.net.leaves(), step_net.specs(xs, initial + parameters))
+        for (old, new), end in zip(step_net.memories, step_net.carried):
+            problem = f"memory {new!r} has shape {specs[end]}, but {old!r} has {specs[old]}"
+            require(specs[end] == specs[old], problem)
+    return [specs[end].with_shape(xs[0].shape[0], *specs[end].shape) for end in step_net.stacked]
+
+
+@recurrent.backward
+def recurrent_grad(
+    xs: list[Array],
+    initial: list[Array],
+    parameters: list[Array],
+    douts: list[Array],
+    *,
+    step_net: StepNet,
+    reverse: bool,
+    seed: int,
+    wanted: Wanted,
+) -> tuple[list[Array], ...]:
+    return _Loop(step_net, xs, initial, parameters, seed).backward(
+        _times(xs, reverse), douts, wanted
+    )

@@ -1,0 +1,1 @@
+"""Data sets, and the loop that trains on them."""

@@ -1,0 +1,105 @@
+"""Runs ONNX's own node tests through the importer. As a script, it prints the manual's counts."""
+
+import functools
+import tempfile
+import warnings
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import numpy_helper
+from onnx.backend.test.loader import load_model_tests
+from onnx.reference import ReferenceEvaluator
+
+from paddle_netop.engine import InputError
+from paddle_netop.engine.io.netfile import load_network
+from paddle_netop.engine.io.onnx.importer import SUPPORTED
+from paddle_netop.engine.io.onnx.reader import all_nodes
+from paddle_netop.engine.runtime.feed import Fed
+from paddle_netop.engine.runtime.runner import Run, Settings
+
+MATCHES = "match"
+MATCHES_FROZEN = "match once some inputs are initializers"
+UNREACHABLE = "match onnx.reference, which misses the stated values too"
+REFUSED = "are refused"
+WRONG = "are answered wrongly"
+NOT_KNOWN = "must be known while loading"
+
+
+@dataclass
+class Result:
+    outcome: str
+    message: str = ""
+
+
+@functools.cache
+def all_cases():
+    with warnings.catch_warnings(action="ignore"):
+        return load_model_tests(kind="node")
+
+
+def accepted_cases():
+    """Those that use only operator types which the importer accepts."""
+    return [c for c in all_cases() if all(n.op_type in SUPPORTED for n in all_nodes(c.model.graph))]
+
+
+def run_case(case, folder):
+    """An input that must be known while loading, such as a shape, becomes an initializer."""
+    model = onnx.ModelProto.FromString(case.model.SerializeToString())
+    ((inputs, expected),) = case.data_sets
+    feed = {entry.name: _array(value) for entry, value in zip(model.graph.input, inputs)}
+    path = folder / "case.onnx"
+    while True:
+        onnx.save(model, path)
+        try:
+            network = load_network(
+                path, {k: v.shape for k, v in feed.items() if hasattr(v, "shape")}
+            )
+            break
+        except InputError as error:
+            if NOT_KNOWN not in str(error):
+                return Result(REFUSED, str(error))
+            blamed = max(feed, key=lambda name, text=str(error): text.rfind(repr(name)))
+            model.graph.initializer.append(numpy_helper.from_array(feed.pop(blamed), blamed))
+
+    fed = {name: Fed(value) for name, value in feed.items()}
+    results = Run(network, fed, Settings(kernels="plain")).step()
+    names = [entry.name for entry in model.graph.output]
+    assert set(results) == set(names), case.name
+    ours, stated = [results[name] for name in names], list(map(_array, expected))
+    if _agree(ours, stated, case):
+        return Result(MATCHES if len(feed) == len(inputs) else MATCHES_FROZEN)
+    # Some expansions round so much that no implementation reaches the values which they state.
+    reference = ReferenceEvaluator(model).run(None, feed)
+    is_unreachable = not _agree(reference, stated, case) and _agree(ours, reference, case)
+    return Result(UNREACHABLE if is_unreachable else WRONG)
+
+
+def _agree(results, expected, case):
+    def same(got, wanted):
+        if wanted.dtype.kind != "f":
+            return np.array_equal(got, wanted)
+        alike = (got.shape, got.dtype) == (wanted.shape, wanted.dtype)
+        return alike and np.allclose(got, wanted, case.rtol, case.atol, equal_nan=True)
+
+    return all(same(got, wanted) for got, wanted in zip(results, expected, strict=True))
+
+
+def _array(value):
+    if isinstance(value, onnx.TensorProto):
+        return numpy_helper.to_array(value)
+    return np.asarray(value) if isinstance(value, np.generic | int | float) else value
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        results = [run_case(case, Path(folder)) for case in accepted_cases()]
+    print(f"onnx {onnx.__version__}: {len(all_cases())} cases")
+    print(f"{len(results)} use only the {len(SUPPORTED)} accepted operator types")
+    for outcome in MATCHES, MATCHES_FROZEN, UNREACHABLE, WRONG, REFUSED:
+        print(f"{sum(result.outcome == outcome for result in results):6} {outcome}")
+    causes = Counter(r.message.rpartition(": ")[2] for r in results if r.message)
+    for cause, count in causes.most_common():
+        print(f"{count:10} {cause}")
