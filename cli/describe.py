@@ -4,17 +4,17 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..engine.io.schema import operator_names, operator_reference
+from ..engine.io.schema import operator_entry, operator_names
 from .terminal import Terminal, table, text
 
 
 def describe(terminal: Terminal, name: str) -> None:
     """One operator in full or, without a name, a line for each."""
     if name:
-        entry = operator_reference(name)
+        entry = operator_entry(name)
         terminal.json(entry) if terminal.wants_json else _show(terminal, entry)
         return
-    entries = [operator_reference(name) for name in operator_names()]
+    entries = [operator_entry(name) for name in operator_names()]
     if terminal.wants_json:
         terminal.json({"operators": entries})
         return

@@ -19,7 +19,8 @@ from ..engine.check.operators.operator import Plan
 from ..engine.check.operators.sweep import check_drawn, drawn_cases
 from ..engine.io.feedfile import read_feeds
 from ..engine.io.jsonfile import parse_json
-from ..engine.runtime.runner import Settings, load_for
+from ..engine.io.netfile import load_for
+from ..engine.runtime.runner import Settings
 from ..kernels import registry
 from ..kernels.errors import InputError, located, require
 from . import options

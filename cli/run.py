@@ -11,9 +11,9 @@ from click.core import ParameterSource
 
 from ..engine.io.feedfile import read_feeds
 from ..engine.io.files import save_tensors
-from ..engine.io.netfile import bundled_networks
+from ..engine.io.netfile import bundled_networks, load_for
 from ..engine.io.schema import network_schema
-from ..engine.runtime.runner import Run, Settings, load_for
+from ..engine.runtime.runner import Run, Settings
 from ..engine.runtime.summary import summarize
 from ..kernels.arrays import is_finite
 from . import options

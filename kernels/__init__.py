@@ -1,4 +1,4 @@
-"""What an operator's author needs. The built-in operators in `ops/` use nothing more."""
+"""The public names for declaring an operator."""
 
 from .arrays import Array, ArrayModule
 from .declaration import Operator, Slot

@@ -8,7 +8,7 @@ from typing import Any
 
 Function = Callable[..., Any]
 
-OPT_INS = frozenset({"xp", "out", "wanted", "sequences", "seed"})
+OPT_INS = frozenset({"xp", "out", "wanted", "sequences", "seed", "subnet_context"})
 """Keywords that the engine supplies. Any other keyword of a forward kernel is an attribute."""
 
 

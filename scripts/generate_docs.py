@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.text import Text
 
 from paddle_netop.cli.describe import default_text, slots_text
-from paddle_netop.engine.io.schema import network_schema, operator_names, operator_reference
+from paddle_netop.engine.io.schema import network_schema, operator_entry, operator_names
 
 ROOT = Path(__file__).parents[1]
 FAILING_CHECK = "paddle-gradcheck op leaky --plugin docs/examples/leaky_wrong.py"
@@ -24,7 +24,7 @@ Output sizes of sliding windows round down, and of tied maxima the first gets th
 
 def operator_page():
     sections = [INTRODUCTION]
-    for entry in map(operator_reference, operator_names()):
+    for entry in map(operator_entry, operator_names()):
         lines = [
             f"## {', also '.join([entry['type'], *entry['aliases']])}\n",
             f"```text\n{entry['formula']}\n```\n",

@@ -16,10 +16,12 @@ from ...kernels.variable import Variable
 from ..graph.assignment import single_assignment
 from ..graph.collector import collector_paused
 from ..graph.descriptions import create_net, describe, read_entry
-from ..graph.limits import MAX_OPS
+from ..graph.limits import require_within_limits
 from ..graph.net import NetOp
 from ..graph.network import Network
 from ..graph.op import EMPTY
+from ..runtime.feed import Fed
+from ..runtime.runner import Settings
 from .feedfile import read_tensors
 from .files import replacing, save_tensors
 from .jsonfile import read_json, strict
@@ -68,6 +70,11 @@ def load_network(
     return read_network(document, str(net), path.parent)
 
 
+def load_for(net: str, feed: Mapping[str, Fed], settings: Settings) -> Network:
+    shapes = {name: fed.array.shape for name, fed in feed.items()}
+    return load_network(net, {**settings.shapes, **shapes}, settings.batch)
+
+
 @collector_paused()
 def read_network(content: Any, source: str, folder: Path = Path()) -> Network:
     """The network that a parsed file describes."""
@@ -75,7 +82,7 @@ def read_network(content: Any, source: str, folder: Path = Path()) -> Network:
         version = content.get("format", FORMAT) if isinstance(content, dict) else FORMAT
         require(version == FORMAT, f"format: this version reads format {FORMAT}, not {version!r}")
         document = read_entry(content, Document)
-        require(_count(document.ops) <= MAX_OPS, f"ops: a network may have at most {MAX_OPS:,} ops")
+        require_within_limits(document.ops)
         require(document.ops, "ops: there are none")
 
         problems, variables = Problems(), {}
@@ -143,15 +150,6 @@ def _with_weights(network: Network, folder: Path, name: str) -> Network:
             stored = msgspec.structs.replace(variables[key], value=value, range=None, fill=None)
             variables[key] = stored.validated()
     return replace(network, variables=variables, imported=True)
-
-
-def _count(ops: list[Any]) -> int:
-    count, pending = 0, [ops]
-    while pending:
-        entries = pending.pop()
-        count += len(entries)
-        pending += (e["ops"] for e in entries if isinstance(e, dict) and type(e.get("ops")) is list)
-    return count
 
 
 def _require_inputs(net: NetOp, declared: list[str]) -> None:

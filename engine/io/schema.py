@@ -21,7 +21,7 @@ _SHARED = {
 _OPS = {"type": "array", "items": {"$ref": "#/$defs/op"}}
 
 
-def operator_reference(name: str) -> dict[str, Any]:
+def operator_entry(name: str) -> dict[str, Any]:
     declared = registry.find(name)
     aliases = [key for key, other in registry.registered().items() if other is declared]
     return {

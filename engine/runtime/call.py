@@ -40,6 +40,8 @@ class Context:
     seed: int = 0
     step: int = 0
     """Random operators repeat themselves until this changes."""
+    programs: dict[object, Any] = field(default_factory=dict, init=False)
+    """Where an op that holds a net keeps what it has compiled in this context."""
     _sequences: dict[tuple[int, ...], Sequences] = field(default_factory=dict)
 
     def sequences(self, offsets: tuple[int, ...]) -> Sequences:
@@ -98,7 +100,14 @@ class Call:
             offsets = next(filter(None, (self.specs[v].offsets for v in self.op.reads)), ())
             require(offsets, f"{self.op}: needs an input with offsets")
             offered["sequences"] = self.context.sequences(offsets)
+        if "subnet_context" in self.kernel.keywords:
+            offered["subnet_context"] = self._subnet_context
         return offered
+
+    @functools.cached_property
+    def _subnet_context(self) -> Context:
+        """A held net runs as the net around it does, but counts steps of its own."""
+        return Context(self.context.device, self.context.kernels)
 
     def _like_result(self, entry_for: Callable[[str], Any]) -> Any:
         """Something for each output, arranged as the kernel would return them."""

@@ -4,8 +4,6 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-import msgspec
-
 from ...kernels import Array, Sample, Slot, Spec, operator, require
 from ...kernels.declaration import GRAD
 from ...kernels.errors import InputError, located, unknown
@@ -15,24 +13,23 @@ from ..graph.descriptions import create_net
 from ..graph.infer import infer
 from ..graph.net import NetOp
 from ..graph.op import Op
+from ..graph.subnets import Subnet
 from .call import Context
 from .executor import Program
-from .scope import device_of
 
 Wanted = tuple[list[bool], list[bool], list[bool]]
 
 
-class StepNet(msgspec.Struct, dict=True, forbid_unknown_fields=True, omit_defaults=True):
+class StepNet(Subnet):
     """One step, in a namespace of its own."""
 
-    ops: list[Any]
     inputs: list[str]
     """What the step calls its slice of each X."""
     outputs: list[str]
     """The variables that are stacked into each Out."""
-    memories: list[tuple[str, str]] = []
+    memories: list[tuple[str, str]] = []  # noqa: RUF012  (msgspec copies it)
     """For each InitialMemory: the name of its previous value, and of its next."""
-    parameters: list[str] = []
+    parameters: list[str] = []  # noqa: RUF012
     """What the step calls each Parameter."""
 
     @property
@@ -59,7 +56,7 @@ class StepNet(msgspec.Struct, dict=True, forbid_unknown_fields=True, omit_defaul
         nothing reads, it is somewhere that backward can start from.
         """
         require(len(set(self.arguments)) == len(self.arguments), "two arguments have the same name")
-        body = create_net(self.ops)
+        body = self.body
         results, known = [*self.outputs, *(new for _, new in self.memories)], self.arguments
         for name in results:
             if name not in known and name not in body.outputs:
@@ -67,10 +64,6 @@ class StepNet(msgspec.Struct, dict=True, forbid_unknown_fields=True, omit_defaul
         ends = zip(results, self.stacked + self.carried)
         copies = create_net([{"type": "scale", "inputs": [v], "outputs": [end]} for v, end in ends])
         return single_assignment(NetOp([body, copies]).seal(), known)
-
-    @cached_property
-    def programs(self) -> dict[object, Program]:
-        return {}
 
     def specs(self, xs: Sequence[Any], others: Sequence[Any]) -> dict[str, Spec]:
         """Of the step's arguments, given the operator's as arrays or specs."""
@@ -88,10 +81,11 @@ class _Loop:
         initial: list[Array],
         parameters: list[Array],
         seed: int,
+        context: Context,
     ) -> None:
         self.step, self.xs, self.initial, self.parameters = step, xs, initial, parameters
         self.specs = step.specs(xs, initial + parameters)
-        self.device, self.seed = device_of(xs), seed
+        self.seed, self.context = seed, context
 
     def forward(self, times: range, outs: list[Array]) -> list[list[Array]]:
         """Fill `outs`, and give the memories that each step began with."""
@@ -108,7 +102,7 @@ class _Loop:
 
     def backward(self, times: range, douts: list[Array], wanted: Wanted) -> tuple[list[Array], ...]:
         """Each step runs again, followed by its generated backward, from the last to the first."""
-        step, xp = self.step, self.device.xp
+        step, xp = self.step, self.context.device.xp
         asked = [*wanted[0], *[True] * len(step.memories), *wanted[2]]
         frozen = frozenset(name for name, is_asked in zip(step.arguments, asked) if not is_asked)
         program = self._program(frozen, lambda: self._with_backward(frozen))
@@ -137,17 +131,18 @@ class _Loop:
     def _program(
         self, purpose: object, parts: Callable[[], tuple[Op | NetOp, dict[str, Spec], list[str]]]
     ) -> Program:
-        key = purpose, self.device, *self.specs.values()
-        if key not in self.step.programs:
+        programs = self.context.programs
+        if purpose not in programs:
             net, specs, keep = parts()
-            self.step.programs[key] = Program(net.leaves(), specs, keep, Context(self.device))
-        return self.step.programs[key]
+            programs[purpose] = Program(net.leaves(), specs, keep, self.context)
+        program: Program = programs[purpose]
+        return program
 
     def _run(
         self, program: Program, time: int, memories: list[Array], seeds: Mapping[str, Array]
     ) -> dict[str, Array]:
         values = [*(x[time, ...] for x in self.xs), *memories, *self.parameters]
-        program.context.seed, program.context.step = self.seed, time
+        self.context.seed, self.context.step = self.seed, time
         program.feed({**dict(zip(self.step.arguments, values)), **seeds})
         return program.run()
 
@@ -203,13 +198,15 @@ def recurrent(
     step_net: StepNet,
     reverse: bool = False,
     seed: int,
+    subnet_context: Context,
     out: list[Array],
 ) -> None:
     """Out[t] = the outputs of `step_net` on X[t], the memories of the step before, and Parameter.
 
     The first axis of each X and Out is time. With `reverse`, the steps run from last to first.
     """
-    _Loop(step_net, xs, initial, parameters, seed).forward(_times(xs, reverse), out)
+    loop = _Loop(step_net, xs, initial, parameters, seed, subnet_context)
+    loop.forward(_times(xs, reverse), out)
 
 
 @recurrent.shape
@@ -242,8 +239,8 @@ def recurrent_grad(
     step_net: StepNet,
     reverse: bool,
     seed: int,
+    subnet_context: Context,
     wanted: Wanted,
 ) -> tuple[list[Array], ...]:
-    return _Loop(step_net, xs, initial, parameters, seed).backward(
-        _times(xs, reverse), douts, wanted
-    )
+    loop = _Loop(step_net, xs, initial, parameters, seed, subnet_context)
+    return loop.backward(_times(xs, reverse), douts, wanted)

@@ -15,7 +15,6 @@ from ...kernels.spec import Shape
 from ...kernels.variable import cast
 from ..graph.infer import infer
 from ..graph.network import Network
-from ..io.netfile import load_network
 from .call import Call, Context, KernelChoice
 from .executor import Program
 from .feed import OFFSETS, Fed, Inputs, settle_inputs, unused_notes
@@ -99,11 +98,6 @@ class Run:
                 seconds[call].append(time.perf_counter() - start)
                 start = time.perf_counter()
         return seconds
-
-
-def load_for(net: str, feed: Mapping[str, Fed], settings: Settings) -> Network:
-    shapes = {name: fed.array.shape for name, fed in feed.items()}
-    return load_network(net, {**settings.shapes, **shapes}, settings.batch)
 
 
 def check_shapes(network: Network, shapes: Mapping[str, Shape]) -> None:

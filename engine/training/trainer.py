@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from ...kernels.spec import Spec
 from ..graph.descriptions import create_op
 from ..graph.network import Network
 from ..graph.op import Op
+from ..graph.subnets import for_evaluation
 from ..runtime.executor import Program
 from ..runtime.feed import Fed, settle_inputs, unused_notes
 from ..runtime.runner import Settings
@@ -89,10 +90,7 @@ class Trainer:
 
     def evaluate(self, data: Dataset) -> Evaluation:
         """The forward alone, with `is_test` set on each op that has it."""
-        ops = [
-            replace(op, attrs={**op.attrs, "is_test": True}) if "is_test" in op.attrs else op
-            for op in self.network.net.leaves()
-        ]
+        ops = list(for_evaluation(self.network.net).leaves())
         scorer = next((op for op in reversed(ops) if {"X", "Label"} <= op.input_slots.keys()), None)
         scored = [scorer.input("X"), scorer.input("Label")] if scorer else []
         loss, right, rows = 0.0, 0, 0

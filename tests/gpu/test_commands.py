@@ -10,12 +10,12 @@ from paddle_netop.engine.io.netfile import load_network
 from paddle_netop.engine.runtime.runner import Run, Settings
 from paddle_netop.kernels.devices import open_device
 
-REFERENCE = sorted((DATA / "pytorch_nets").glob("*.json"))
+PYTORCH_NETS = sorted((DATA / "pytorch_nets").glob("*.json"))
 TEXT = DATA / "pytorch_nets" / "text_short_and_empty_sequences.json"
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("float64", 1e-9)])
-@pytest.mark.parametrize("net", REFERENCE, ids=lambda path: path.stem)
+@pytest.mark.parametrize("net", PYTORCH_NETS, ids=lambda path: path.stem)
 def test_reference_nets(gpu, cli, net, dtype, tolerance):
     line = f"paddle-run --device gpu --dtype {dtype} --backward --fetch * --save out.npz --feed"
     assert cli(line, net.with_suffix(".feed.npz"), net).status == 0

@@ -10,7 +10,7 @@ from paddle_netop.engine import NetOp
 from paddle_netop.engine.check.operators.network import NetCheck
 from paddle_netop.engine.check.operators.operator import Plan
 from paddle_netop.engine.io.feedfile import read_feeds
-from paddle_netop.engine.runtime.runner import load_for
+from paddle_netop.engine.io.netfile import load_for
 
 pytestmark = pytest.mark.pretrained
 

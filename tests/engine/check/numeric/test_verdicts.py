@@ -1,4 +1,4 @@
-"""Every small case with a known verdict gets that verdict."""
+"""Every case with a known verdict gets that verdict."""
 
 import awkward_cases
 import gradient_cases
@@ -9,11 +9,7 @@ import pytest
 from paddle_netop.engine import gradcheck
 
 SEEDS = [0, 1]
-BUILDERS = [
-    build
-    for build in (*gradient_cases.BUILDERS, *awkward_cases.BUILDERS)
-    if not build.__name__.startswith("large_")
-]
+BUILDERS = [*gradient_cases.BUILDERS, *awkward_cases.BUILDERS]
 
 
 @pytest.mark.parametrize("seed", SEEDS)

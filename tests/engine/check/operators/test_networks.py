@@ -18,7 +18,7 @@ from paddle_netop.engine.runtime.feed import Fed
 from paddle_netop.engine.runtime.runner import Settings
 from paddle_netop.kernels import InputError, Slot, operator, registry
 
-REFERENCES = sorted((DATA / "pytorch_nets").glob("*.json"))
+PYTORCH_NETS = sorted((DATA / "pytorch_nets").glob("*.json"))
 SMALL = Plan(Settings(batch=2))
 
 
@@ -30,7 +30,7 @@ def reference(path):
     return load_network(path), read_feeds([str(path.with_suffix(".feed.npz"))])
 
 
-@pytest.mark.parametrize("path", REFERENCES, ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", PYTORCH_NETS, ids=lambda path: path.stem)
 def test_the_reference_nets_pass(path):
     checks = checks_of(*reference(path))
     assert verdict_on(checks) == "pass"

@@ -4,8 +4,9 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper, parser
 
+from paddle_netop.engine.io.netfile import load_for
 from paddle_netop.engine.runtime.feed import Fed
-from paddle_netop.engine.runtime.runner import Run, Settings, load_for
+from paddle_netop.engine.runtime.runner import Run, Settings
 
 
 def model(text, opset=18, **weights):
