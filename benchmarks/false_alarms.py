@@ -13,8 +13,8 @@ from collections.abc import Iterator
 
 from paddle_netop.engine.check.findings import Check
 from paddle_netop.engine.check.operators.cases import check_case, sample_cases
+from paddle_netop.engine.check.operators.draws import check_drawn
 from paddle_netop.engine.check.operators.operator import Plan
-from paddle_netop.engine.check.operators.sweep import check_drawn
 from paddle_netop.engine.runtime.runner import Settings
 from paddle_netop.kernels import registry
 

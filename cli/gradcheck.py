@@ -13,10 +13,10 @@ from click.shell_completion import CompletionItem
 from ..engine.check.entry import OPTIONS, gradcheck
 from ..engine.check.findings import FUNCTION, Check
 from ..engine.check.operators.cases import check_case
+from ..engine.check.operators.draws import check_drawn, drawn_cases
 from ..engine.check.operators.fitting import requested_cases
 from ..engine.check.operators.network import NetCheck
 from ..engine.check.operators.operator import Plan
-from ..engine.check.operators.sweep import check_drawn, drawn_cases
 from ..engine.io.feedfile import read_feeds
 from ..engine.io.jsonfile import parse_json
 from ..engine.io.netfile import load_for

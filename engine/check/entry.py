@@ -15,10 +15,10 @@ from .function_report import FunctionReport
 from .functions import trees
 from .functions.differences import by_differences
 from .functions.function import Function
-from .functions.promises import promises
+from .functions.function_contracts import promises
 from .functions.reference import Comparison
 from .functions.signature import Choice, Signature, name_of, owner, within_reach
-from .functions.sweep import Sweep, swept
+from .functions.sizes import Sweep, swept
 from .report import InputReport, Report, Verdict
 
 UserFunction = Callable[..., Any]

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from ....kernels.arrays import Array, module_of
-from ..numeric.reductions import count, dot, norm, quantile, ratio
 from ..numeric.subject import is_ordinary
+from ..reductions import count, dot, norm, quantile, ratio
 from ..report import Index, Resolution
 
 MULTIPLE = 4

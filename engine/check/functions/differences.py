@@ -10,8 +10,8 @@ from ....kernels.arrays import Array
 from ....kernels.errors import InputError, UserCodeError
 from ..contracts import results_of
 from ..numeric.method import check_arrays
-from ..numeric.reductions import norm, ratio
 from ..numeric.subject import flatten, is_float, is_ordinary
+from ..reductions import norm, ratio
 from ..report import InputReport, Verdict
 from .function import Function, dys_for, widened
 

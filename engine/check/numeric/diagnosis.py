@@ -10,10 +10,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from ....kernels.arrays import Array, to_host
+from ..reductions import count, dot, norm, ratio, thinned
 from ..report import Diagnosis, ErrorMap
 from . import directions
 from .probe import Comparison, measure, slopes_along
-from .reductions import count, dot, norm, ratio, thinned
 from .subject import Site
 from .witness import Fault
 

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from ..reductions import count, ratio
 from ..report import InputReport, Verdict
 from . import directions
 from .diagnosis import diagnose
 from .ladder import natural_step
-from .reductions import count, ratio
 from .singular import kink_fault
 from .subject import Point, Site
 from .survey import COARSEST, Survey, nearby, survey

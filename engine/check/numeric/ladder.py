@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ....kernels.arrays import Array
+from ..reductions import norm, ratio
 from .probe import SHARP, Comparison, compare, measure, slopes_along
-from .reductions import norm, ratio
 from .subject import Site
 
 RUNG = 6.0

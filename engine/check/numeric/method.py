@@ -10,9 +10,9 @@ import numpy as np
 from ....kernels import errors
 from ....kernels.arrays import Array, module_of
 from ....kernels.errors import InputError, UserCodeError
+from ..reductions import count, norm, ratio
 from ..report import InputReport, Report, Verdict
 from .judge import Judge
-from .reductions import count, norm, ratio
 from .subject import Backward, Forward, Point, Precision, Subject, flatten, is_float
 
 UNREPEATABLE = "forward is random or keeps state: two calls on the same inputs differ"

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 
 from ....kernels.arrays import Array
-from .reductions import count, dot, norm, quantile, ratio
+from ..reductions import count, dot, norm, quantile, ratio
 from .subject import Site, flatten, unflatten
 
 OUTER = math.sqrt(5)

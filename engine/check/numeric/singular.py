@@ -3,10 +3,10 @@
 import numpy as np
 
 from ....kernels.arrays import Array, to_host
+from ..reductions import dot, norm, thinned
 from . import directions
 from .ladder import natural_step
 from .probe import MARGIN, slopes_along
-from .reductions import dot, norm, thinned
 from .subject import Site
 from .witness import Fault, jittered
 

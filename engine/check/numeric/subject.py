@@ -9,8 +9,8 @@ import numpy as np
 
 from ....kernels.arrays import Array, module_of
 from ....kernels.errors import InputError, UserCodeError, require, user_code
+from ..reductions import count, quantile
 from ..report import Index
-from .reductions import count, quantile
 
 Forward = Callable[..., Sequence[Array]]
 """`forward(*inputs)` gives a list of outputs."""

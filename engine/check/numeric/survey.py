@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ....kernels.arrays import Array
+from ..reductions import count, norm, ratio
 from ..report import Resolution
 from . import directions
 from .ladder import LONGEST, USABLE, is_flat, natural_step, walk
 from .probe import SHARP, Comparison, measure
-from .reductions import count, norm, ratio
 from .singular import non_finite_fault
 from .subject import Site
 from .witness import SMALLEST_FAULT, Fault, Rounding, investigate

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from ....kernels.arrays import Array, to_host
+from ..reductions import quantile, ratio, thinned
 from ..report import Witness
 from . import directions
 from .ladder import LONGEST, PAST_ROUNDING, second_opinion
 from .probe import MARGIN, Comparison, compare, measure, slopes_along
-from .reductions import quantile, ratio, thinned
 from .subject import FINEST, Site, is_float
 
 FEW = 64

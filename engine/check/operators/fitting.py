@@ -20,7 +20,7 @@ from ....kernels.variable import Variable
 from ...graph.infer import infer, legal_ids
 from ...graph.network import Network
 from ...runtime.memory import require_room
-from ..variation import refitted, resized
+from ..sweep import refitted, resized
 from .cases import Case, sample_cases
 
 _MAX_TRIALS = 4000

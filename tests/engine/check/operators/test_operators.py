@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from paddle_netop.engine.check.operators.cases import check_case, sample_cases
+from paddle_netop.engine.check.operators.draws import check_drawn, drawn_cases
 from paddle_netop.engine.check.operators.fitting import requested_cases
 from paddle_netop.engine.check.operators.operator import Plan
-from paddle_netop.engine.check.operators.sweep import check_drawn, drawn_cases
 from paddle_netop.engine.runtime.runner import Settings
 from paddle_netop.kernels import InputError, Sample, operator, registry, uniform
 

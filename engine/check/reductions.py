@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from ....kernels.arrays import Array, module_of
+from ...kernels.arrays import Array, module_of
 
 SAMPLE_SIZE = 2048
 

@@ -14,7 +14,7 @@ from ....kernels.errors import InputError
 from ....kernels.spec import Spec
 from ....kernels.variable import Variable, name_seed
 from ..findings import Check
-from ..variation import STRESSES, drawn_shapes, shrink, smaller_shapes
+from ..sweep import STRESSES, drawn_shapes, shrink, smaller_shapes
 from .cases import Case, check_case
 from .fitting import fit
 from .operator import Plan

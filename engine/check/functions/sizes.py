@@ -12,7 +12,7 @@ from ....kernels.errors import InputError, UserCodeError, located, require, user
 from ....kernels.spec import Shape
 from ..function_report import FunctionReport, Trial
 from ..report import Verdict
-from ..variation import drawn_shapes, shrink
+from ..sweep import drawn_shapes, shrink
 from . import trees
 
 DEFAULT_COUNT = 10
