@@ -3,20 +3,21 @@
 import contextlib
 import functools
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
 import click
 from click.shell_completion import CompletionItem
 
-from ..engine.check.entry import OPTIONS, gradcheck
+from ..engine.check.entry import gradcheck
 from ..engine.check.findings import FUNCTION, Check
 from ..engine.check.operators.cases import check_case
 from ..engine.check.operators.draws import check_drawn, drawn_cases
 from ..engine.check.operators.fitting import requested_cases
 from ..engine.check.operators.network import NetCheck
 from ..engine.check.operators.operator import Plan
+from ..engine.check.options import Options
 from ..engine.io.feedfile import read_feeds
 from ..engine.io.jsonfile import parse_json
 from ..engine.io.netfile import load_for
@@ -59,6 +60,8 @@ Example, for a file that holds this:
 
   paddle-gradcheck fn sine.py
 """
+_FILE_OPTIONS = [option.name for option in fields(Options) if option.name != "require"]
+"""The globals of a file that are passed on. One named `require` is likely to be our function."""
 
 
 class _Group(click.Group):
@@ -166,7 +169,7 @@ def op_command(
         drawn = ([*cases, *drawn_cases(cases, sweep, settings.seed, attrs)] for cases in samples)
         networks = [case.network() for cases in drawn for case in cases]
         return run_comparison(terminal, networks, {}, replace(settings, shapes={}), devices)
-    plan = Plan(settings, resolution, variants or everything)
+    plan = Plan(settings, Options(require=resolution), variants or everything)
 
     def steps() -> Iterator[list[Check]]:
         for cases in samples:
@@ -205,7 +208,7 @@ def net_command(
     NET is a network file, an ONNX model or the name of a bundled network. It is checked in
     float64 unless --dtype says otherwise.
     """
-    feed, plan = read_feeds(feeds), Plan(settings, resolution, variants)
+    feed, plan = read_feeds(feeds), Plan(settings, Options(require=resolution), variants)
     network = load_for(net, feed, settings)
     if devices:
         _refuse_beside_compare()
@@ -237,12 +240,12 @@ def fn_command(
         defined: dict[str, Any] = registry.run_python_file(file)
         for name in ("forward", "inputs"):
             require(name in defined, f"does not define {name!r}")
-        keywords = {name: defined[name] for name in OPTIONS if name in defined}
+        keywords = {name: defined[name] for name in _FILE_OPTIONS if name in defined}
         keywords |= {k: v for k, v in {"require": resolution, "sweep": sweep}.items() if v}
         with terminal.progress(f"checking {file}", None):
             functions = defined["forward"], defined["inputs"], defined.get("backward")
             report = gradcheck(*functions, seed, **keywords)
-    check = Check(FUNCTION, str(file), report, report.contracts, notes=tuple(report.footer()))
+    check = Check(FUNCTION, str(file), report, notes=tuple(report.footer()))
     return replace(output, verbose=True).conclude([check], {})
 
 

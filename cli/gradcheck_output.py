@@ -89,13 +89,13 @@ def reporting(callback: options.Callback) -> options.Callback:
 
 
 def _entry(check: Check, replay: str | None) -> dict[str, Any]:
-    inputs = check.report.inputs if check.report is not None else ()
+    inputs = check.report.inputs
     return {
         "type": check.type,
         "name": check.name,
         "place": check.place,
         "verdict": check.verdict,
-        "reason": check.reason,
+        "reason": check.report.reason,
         "attrs": dict(check.attrs),
         "kernel": "fast" if check.fast else "plain",
         "inputs": [{**asdict(row), "variable": check.variables.get(row.name)} for row in inputs],

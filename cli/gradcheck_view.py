@@ -10,7 +10,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from ..engine.check.findings import FUNCTION, SKIPPED, Check, verdict_on
+from ..engine.check.findings import FUNCTION, Check, verdict_on
 from ..engine.check.report import ErrorMap, InputReport, Resolution, Verdict
 from .terminal import Terminal, shape_text, table, text
 
@@ -20,7 +20,7 @@ _STYLES: dict[str, str] = {
     Verdict.PASS: "green",
     Verdict.FAIL: "bold red",
     Verdict.INCONCLUSIVE: "yellow",
-    SKIPPED: "dim",
+    Verdict.SKIPPED: "dim",
 }
 _FIGURES = {"abs error": 11, "rel error": 11, "resolution": 13, "verdict": 12}
 """The columns after the input and its shape, and their widths."""
@@ -41,7 +41,9 @@ def show_checks(
         terminal.show(Group(*_rows(checks, terminal.out.width, of_net, verbose)))
         terminal.line("")
 
-    troubled = [k for k, check in enumerate(checks) if check.verdict not in (Verdict.PASS, SKIPPED)]
+    troubled = [
+        k for k, check in enumerate(checks) if check.verdict not in (Verdict.PASS, Verdict.SKIPPED)
+    ]
     troubled.sort(key=lambda k: not checks[k].failed)
     explained = troubled if verbose else troubled[:_MAX_EXPLAINED]
     for position in explained:
@@ -58,7 +60,7 @@ def show_checks(
     if not listed:
         terminal.show(_summary(checks))
         terminal.line("")
-    if any(row.resolution for check in checks for row in _inputs(check)):
+    if any(row.resolution for check in checks for row in check.report.inputs):
         terminal.show(text(_LEGEND, "dim"))
     if held := dict.fromkeys(c.name for check in checks for c in check.contracts):
         broken = {contract.name for check in checks for contract in check.broken}
@@ -70,15 +72,11 @@ def show_verdict(
     terminal: Terminal, verdict: Verdict, checks: Sequence[Check], command: str
 ) -> None:
     counts = Counter(check.verdict for check in checks)
-    total = len(checks) - counts[SKIPPED]
+    total = len(checks) - counts[Verdict.SKIPPED]
     share = total if verdict == Verdict.PASS else f"{counts[verdict]} of {total}"
     tally = f"{share} check{'s' * (total != 1)}" if total else "no gradient to check"
     line = text(verdict.upper(), f"bold {_STYLES[verdict]}") + text(f" ({tally}): {command}")
     terminal.out.print(line, soft_wrap=True)
-
-
-def _inputs(check: Check) -> Sequence[InputReport]:
-    return () if check.report is None else check.report.inputs
 
 
 def _verdict(verdict: str) -> Text:
@@ -118,7 +116,7 @@ def _rows(
     def name(check: Check, row: InputReport) -> Text:
         return text(check.variables.get(row.name, row.name) if of_net else row.name)
 
-    rows = [(check, row) for check in checks for row in _inputs(check)]
+    rows = [(check, row) for check in checks for row in check.report.inputs]
     shapes = 2 + max([5, *(len(_shape(check, row)) for check, row in rows)])
     longest = 4 + max([5, *(name(check, row).cell_len for check, row in rows)])
     names = max(12, min(longest, width - shapes - sum(_FIGURES.values())))
@@ -134,7 +132,7 @@ def _rows(
         yield line(text("input"), "shape", *_FIGURES, style="bold")
     for check in checks:
         yield _title(check)
-        for row in _inputs(check):
+        for row in check.report.inputs:
             measured = row.witness or row.resolution or row.verdict == Verdict.PASS
             errors = (
                 f"{e:.1e}" if measured else "-" for e in (row.max_abs_error, row.max_rel_error)
@@ -150,9 +148,9 @@ def _rows(
 def _explanation(check: Check, of_net: bool) -> Iterator[RenderableType]:
     place = text(f" at {check.place}" if check.place else "", "dim")
     yield _verdict(check.verdict) + " " + _title(check) + place
-    if check.report is not None and not check.report.inputs:
+    if not (check.report.inputs or check.broken):
         yield _indented(text(check.report.reason))
-    for row in _inputs(check):
+    for row in check.report.inputs:
         if row.verdict == Verdict.PASS:
             continue
         variable = check.variables.get(row.name, row.name) if of_net else row.name
@@ -206,7 +204,7 @@ def _summary(checks: Sequence[Check]) -> Table:
     for kind, group in sorted(
         by_type.items(), key=lambda item: verdict_on(item[1]) != Verdict.FAIL
     ):
-        rows = [row for check in group for row in _inputs(check)]
+        rows = [row for check in group for row in check.report.inputs]
         seen = [row.resolution for row in rows if row.resolution]
         coarsest = seen and Resolution(max(r.factor for r in seen), max(r.element for r in seen))
         counts = Counter(check.verdict for check in group)

@@ -1,144 +1,113 @@
 """What a backward owes its caller besides the right formula.
 
-Each contract takes plain functions from arrays to lists of arrays, and runs them on copies.
+Each contract is a method that says how it was broken, or returns an empty string.
 """
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-
-import numpy as np
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property, partial
+from typing import Generic, TypeVar
 
 from ...kernels.arrays import Array, module_of
-from ...kernels.errors import user_code
-from .numeric.subject import is_float, random_weights
+from ...kernels.errors import UserCodeError, user_code
+from .closeness import Results, are_identical, first_change
+from .pair import Pair, copies, kept_results, results_of
+from .report import Contract
+from .weights import random_dys
 
-Results = Sequence[Array | None]
-Function = Callable[..., Results]
-
-
-@dataclass(frozen=True)
-class Contract:
-    name: str
-    problem: str = ""
-    """How it was broken; empty if it holds."""
+P = TypeVar("P", bound=Pair)
+Terms = Iterable[tuple[str, Callable[[], str]]]
+"""Contracts by name, in the order that they are tried."""
 
 
-def random_dys(outputs: Sequence[Array], seed: int) -> list[Array]:
-    rng = np.random.default_rng([seed, 0xC0])
-    return [random_weights(rng, y.size, y).reshape(y.shape).astype(y.dtype) for y in outputs]
+class Contracts(Generic[P]):
+    """Those of every pair. A subclass adds what only its kind of pair can break."""
+
+    eps = 0.0
+    """For a pair that may round more coarsely than its results' type."""
+
+    def __init__(self, pair: P, inputs: Sequence[Array], seed: int) -> None:
+        self.pair, self.inputs = pair, inputs
+        self.outputs: Sequence[Array] = results_of(pair.forward, inputs, "forward")
+        self.dys = random_dys(self.outputs, seed)
+        self.arguments = [*inputs, *self.dys]
+        gradients = results_of(pair.backward, self.arguments, "backward") if pair.wrt else []
+        self.gradients = _only(gradients, pair.wrt)
+
+    @cached_property
+    def gradient_names(self) -> list[str]:
+        return [f"the gradient of {name}" for name in self.pair.names]
+
+    def terms(self) -> Terms:
+        yield "repeated backward", self.repeated_backward
+        yield "dy layout", self.dy_layout
+        if len(self.pair.wrt) > 1:
+            yield "wanted subsets", self.wanted_subsets
+
+    def tried(self) -> tuple[Contract, ...]:
+        """Each once, up to the first that is broken: later ones would only echo it."""
+        found: dict[str, Contract] = {}
+        for name, term in self.terms():
+            try:
+                found[name] = Contract(name, term())
+            except UserCodeError as error:  # the ordinary call has worked
+                found[name] = Contract(name, str(error))
+            if found[name].problem:
+                break
+        return tuple(found.values())
+
+    def repeated_backward(self) -> str:
+        return self.change_on_repeating(self.pair.backward, self.arguments)
+
+    def dy_layout(self) -> str:
+        """Other operators' gradients arrive as views: slices, transposes and broadcasts."""
+        for layout, view in _LAYOUTS.items():
+            views, dense = [view(dy) for dy in self.dys], self.gradients
+            if not all(map(are_identical, views, self.dys)):
+                arguments = [*self.inputs, *views]
+                dense = _only(results_of(self.pair.backward, arguments, "backward"), self.pair.wrt)
+            arguments = [*copies(self.inputs), *map(self.handed, views)]
+            given = kept_results(self.pair.backward, arguments, f"backward with a {layout} dy")
+            if found := self.change(given, dense):
+                return f"a {layout} dy changes {found}"
+        return ""
+
+    def wanted_subsets(self) -> str:
+        for subset in _proper_subsets(self.pair.wrt):
+            asked = f"asking only for {', '.join(self.gradient_names[k] for k in subset)}"
+            backward = partial(self.pair.backward, wrt=subset)
+            given = results_of(backward, self.arguments, f"backward, when {asked},")
+            if found := self.change(given, _only(self.gradients, subset)):
+                return f"{asked} changes {found}"
+        return ""
+
+    def handed(self, view: Array) -> Array:
+        """What backward gets in place of this view of dy."""
+        return view
+
+    def change(self, given: Results, expected: Results) -> str:
+        return first_change(given, expected, self.gradient_names, self.gradients, self.eps)
+
+    def change_on_repeating(
+        self, backward: Callable[..., Results], arguments: Sequence[Array]
+    ) -> str:
+        found = self.change(results_of(backward, arguments, "a second backward"), self.gradients)
+        return found and f"a second call changes {found}"
 
 
-def results_of(function: Function, arguments: Sequence[Array], what: str) -> Results:
-    """One call, on copies. The results are copied too, as the next call may reuse their memory."""
-    return _kept(function, _copies(arguments), what)
-
-
-def inputs_unchanged(
-    function: Function, arguments: Sequence[Array], names: Sequence[str], what: str
-) -> Contract:
+def overwritten(
+    function: Callable[..., object], arguments: Sequence[Array], names: Sequence[str], what: str
+) -> str:
     """`what` is "forward" or "backward", and `names` are those of the arguments."""
-    handed = _copies(arguments)
+    handed = copies(arguments)
     with user_code(what):
         function(*handed)
-    changed = [name for name, a, b in zip(names, arguments, handed) if not _identical(a, b)]
-    problem = f"{what} overwrites {', '.join(changed)}, which others may still read"
-    return Contract("inputs unchanged", problem if changed else "")
+    changed = ", ".join(n for n, a, b in zip(names, arguments, handed) if not are_identical(a, b))
+    return changed and f"{what} overwrites {changed}, which others may still read"
 
 
-def repeatable(
-    backward: Function,
-    arguments: Sequence[Array],
-    expected: Results,
-    names: Sequence[str],
-    eps: float = 0.0,
-) -> Contract:
-    """`expected` is what the first call gave, and `names` are those of the results."""
-    found = difference(
-        results_of(backward, arguments, "a second backward"), expected, names, eps=eps
-    )
-    return Contract("repeated backward", found and f"a second call changes {found}")
-
-
-def any_dy_layout(
-    backward: Function,
-    inputs: Sequence[Array],
-    dys: Sequence[Array],
-    expected: Results,
-    names: Sequence[str],
-    eps: float = 0.0,
-) -> Contract:
-    """Other operators' gradients arrive as views: slices, transposes and broadcasts."""
-    for layout, view in _LAYOUTS.items():
-        what, views = f"backward with a {layout} dy", [view(dy) for dy in dys]
-        same_values = all(map(_identical, views, dys))
-        plain = expected if same_values else results_of(backward, [*inputs, *views], "backward")
-        given = _kept(backward, [*_copies(inputs), *views], what)
-        if found := difference(given, plain, names, like=expected, eps=eps):
-            return Contract("dy layout", f"a {layout} dy changes {found}")
-    return Contract("dy layout")
-
-
-def any_subset_wanted(
-    backward_for: Callable[[Sequence[int]], Function],
-    arguments: Sequence[Array],
-    wrt: Sequence[int],
-    expected: Results,
-    names: Sequence[str],
-    eps: float = 0.0,
-) -> Contract:
-    """`backward_for(positions)` is the backward that is asked for just those of `wrt`."""
-    for subset in _proper_subsets(wrt):
-        asked = f"asking only for {', '.join(names[k] for k in subset)}"
-        given = results_of(backward_for(subset), arguments, f"backward, when {asked},")
-        wanted = [expected[k] if k in subset else None for k in range(len(expected))]
-        if found := difference(given, wanted, names, eps=eps):
-            return Contract("wanted subsets", f"{asked} changes {found}")
-    return Contract("wanted subsets")
-
-
-def difference(
-    given: Results, expected: Results, names: Sequence[str], like: Results = (), eps: float = 0.0
-) -> str:
-    """The first result that is off by more than rounding, and where; empty if none is.
-
-    A result that cancels to nothing is all rounding, so `like` may lend its magnitudes.
-    `eps` is for a function that rounds more coarsely than its results' type.
-    """
-    for name, a, b, other in zip(names, given, expected, like or expected):
-        if b is None:
-            continue
-        if a is None or a.shape != b.shape:
-            return f"{name} to {'nothing' if a is None else f'shape {list(a.shape)}'}"
-        wrong = (a != b) & ((a == a) | (b == b))
-        if is_float(b) and wrong.any():
-            unit = max(eps, float(np.finfo(b.dtype).eps))
-            allowed = max(unit**0.5 * max(_largest(b), _largest(other)), unit**0.75)
-            with np.errstate(all="ignore"):
-                wrong &= ~(abs(a - b) <= allowed)
-        if wrong.any():
-            index = tuple(map(int, np.unravel_index(int(wrong.argmax()), b.shape)))
-            return f"{name} at {list(index)} from {float(b[index]):.9g} to {float(a[index]):.9g}"
-    return ""
-
-
-def _copies(arrays: Sequence[Array]) -> list[Array]:
-    return [array.copy() for array in arrays]
-
-
-def _kept(function: Function, arguments: Sequence[Array], what: str) -> Results:
-    with user_code(what):
-        return [None if result is None else result.copy() for result in function(*arguments)]
-
-
-def _identical(a: Array, b: Array) -> bool:
-    same = a == b
-    return bool(same.all() or (same | ((a != a) & (b != b))).all())
-
-
-def _largest(array: Array) -> float:
-    xp = module_of(array)
-    return float(xp.where(xp.isfinite(array), abs(array), 0).max())
+def _only(gradients: Results, positions: Sequence[int]) -> Results:
+    return [gradient if k in positions else None for k, gradient in enumerate(gradients)]
 
 
 def _strided(dy: Array) -> Array:

@@ -6,10 +6,10 @@ from xml.etree import ElementTree
 
 from ...kernels.errors import printable
 from ..io.files import replacing
-from .findings import SKIPPED, Check
+from .findings import Check
 from .report import Verdict
 
-_TAGS = {Verdict.FAIL: "failure", Verdict.INCONCLUSIVE: "error", SKIPPED: "skipped"}
+_TAGS = {Verdict.FAIL: "failure", Verdict.INCONCLUSIVE: "error", Verdict.SKIPPED: "skipped"}
 """An inconclusive check is an error, and not skipped, so that CI does not take it for a pass."""
 
 
@@ -23,9 +23,9 @@ def save_junit(path: Path, title: str, checks: Sequence[Check]) -> None:
         )
         if tag := _TAGS.get(check.verdict):
             broken = [f"{contract.name}: {contract.problem}" for contract in check.broken]
-            details = [*map(str, check.report.inputs if check.report is not None else ()), *broken]
+            details = [*map(str, check.report.inputs), *broken]
             # XML cannot hold control characters, even as references.
-            result = ElementTree.SubElement(case, tag, message=printable(check.reason))
+            result = ElementTree.SubElement(case, tag, message=printable(check.report.reason))
             result.text = "\n".join(map(printable, "\n".join(details).split("\n")))
     for attribute, tag in {"failures": "failure", "errors": "error", "skipped": "skipped"}.items():
         suite.set(attribute, str(len(suite.findall(f"testcase/{tag}"))))

@@ -1,7 +1,7 @@
 """What a check found, as plain data."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 
 Index = tuple[int, ...]
@@ -11,11 +11,13 @@ class Verdict(StrEnum):
     PASS = "pass"
     FAIL = "fail"
     INCONCLUSIVE = "inconclusive"
+    SKIPPED = "skipped"
+    """An op that has no gradient to check. It does not count."""
 
     @classmethod
     def worst(cls, verdicts: Iterable["Verdict"]) -> "Verdict":
         """The verdict on a whole. Checking nothing is not a pass."""
-        seen = set(verdicts)
+        seen = set(verdicts) - {cls.SKIPPED}
         if cls.FAIL in seen:
             return cls.FAIL
         return cls.PASS if seen == {cls.PASS} else cls.INCONCLUSIVE
@@ -120,14 +122,36 @@ class InputReport:
 
 
 @dataclass(frozen=True)
+class Contract:
+    name: str
+    problem: str = ""
+    """How it was broken; empty if it holds."""
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One step of a sweep."""
+
+    sizes: dict[str, int]
+    verdict: Verdict
+
+    def __str__(self) -> str:
+        return ", ".join(f"{name}={size}" for name, size in self.sizes.items())
+
+
+@dataclass(frozen=True)
 class Report:
-    """The result of checking one function. True only on a pass."""
+    """The result of checking a function, an operator or a net. True only on a pass."""
 
     verdict: Verdict
     inputs: tuple[InputReport, ...]
     reason: str = ""
     witness: Witness | None = None
     forward_calls: int = 0
+    contracts: tuple[Contract, ...] = ()
+    unchecked: tuple[str, ...] = ()
+    sweep: tuple[Trial, ...] = ()
+    """The sizes that ran. The rest of the report is on the last of them."""
 
     @classmethod
     def of(cls, inputs: Iterable[InputReport], forward_calls: int = 0) -> "Report":
@@ -140,9 +164,27 @@ class Report:
         reason = first.reason and f"{first.name}: {first.reason}"
         return cls(verdict, inputs, reason, first.witness, forward_calls)
 
+    def under(self, contracts: Iterable[Contract]) -> "Report":
+        """With these contracts, of which a broken one is a failure."""
+        report = replace(self, contracts=tuple(contracts))
+        broken = [contract.problem for contract in report.contracts if contract.problem]
+        if broken and self.verdict != Verdict.FAIL:
+            return replace(report, verdict=Verdict.FAIL, reason=broken[0])
+        return report
+
+    def footer(self) -> list[str]:
+        lines = [f"not checked: {', '.join(self.unchecked)}"] if self.unchecked else []
+        if self.sweep:
+            passed = sum(trial.verdict == Verdict.PASS for trial in self.sweep)
+            lines.append(f"{passed} of {len(self.sweep)} sizes passed; shown: {self.sweep[-1]}")
+        return lines
+
     def __bool__(self) -> bool:
         return self.verdict == Verdict.PASS
 
     def __str__(self) -> str:
         body = map(str, self.inputs) if self.inputs else [self.reason]
-        return "\n".join([f"gradient check: {self.verdict}", *body])
+        lines = [f"broken: {c.name}: {c.problem}" for c in self.contracts if c.problem]
+        if held := [contract.name for contract in self.contracts if not contract.problem]:
+            lines.append(f"held: {', '.join(held)}")
+        return "\n".join([f"gradient check: {self.verdict}", *body, *lines, *self.footer()])

@@ -1,4 +1,4 @@
-"""Other shapes and values to try a function on, and the way from a failure to a small one."""
+"""The sweep: other shapes and values to try, and the way from a failure to a small one."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -9,33 +9,10 @@ import numpy as np
 from ...kernels.arrays import Array
 from ...kernels.spec import Shape
 
-T = TypeVar("T")
-_SIZES = (
-    1,
-    1,
-    2,
-    3,
-    4,
-    5,
-    6,
-    7,
-    8,
-    9,
-    12,
-    15,
-    16,
-    17,
-    31,
-    32,
-    33,
-    63,
-    65,
-    127,
-    129,
-    255,
-    257,
-    1025,
-)
+Case = TypeVar("Case")
+Result = TypeVar("Result")
+
+_SIZES = (1, *range(1, 10), 12, 15, 16, 17, 31, 32, 33, 63, 65, 127, 129, 255, 257, 1025)
 _MAX_ELEMENTS = 1 << 17
 _MAX_TRIES = 200
 
@@ -47,6 +24,28 @@ STRESSES: dict[str, Callable[[Array, np.random.Generator], Array]] = {
     "zero rows": lambda x, rng: x * (rng.random(x.shape[:1] + (1,) * (x.ndim - 1)) < 0.6),
 }
 """Ways to make standard normal values awkward."""
+
+
+def swept(
+    cases: Iterable[Case],
+    check: Callable[[Case], Result],
+    fails: Callable[[Result], bool],
+    smaller: Callable[[Case, Result], Iterable[Case]],
+) -> Iterator[tuple[Case, Result]]:
+    """Each case and its result, up to the first failure, which is shrunk while it still fails."""
+    for case in cases:
+        result = check(case)
+        if not fails(result):
+            yield case, result
+            continue
+        candidates = iter(smaller(case, result))
+        for _ in range(_MAX_TRIES):
+            if (candidate := next(candidates, None)) is None:
+                break
+            if fails(outcome := check(candidate)):
+                case, result, candidates = candidate, outcome, iter(smaller(candidate, outcome))
+        yield case, result
+        return
 
 
 def resized(shapes: Sequence[Shape], sizes: dict[int, int]) -> list[Shape]:
@@ -77,18 +76,6 @@ def refitted(values: Array, shape: Shape) -> Array:
     if values.ndim == len(shape) and all(n <= m for n, m in zip(shape, values.shape)):
         return values[(*map(slice, shape), ...)].copy()
     return np.resize(values, shape)
-
-
-def shrink(case: T, smaller: Callable[[T], Iterable[T]], fails: Callable[[T], bool]) -> T:
-    """Follow `smaller` from a failing case for as long as the cases still fail."""
-    candidates = iter(smaller(case))
-    for _ in range(_MAX_TRIES):
-        candidate = next(candidates, None)
-        if candidate is None:
-            break
-        if fails(candidate):
-            case, candidates = candidate, iter(smaller(candidate))
-    return case
 
 
 def _distinct_sizes(shapes: Sequence[Shape]) -> list[int]:

@@ -18,11 +18,16 @@ def infer(ops: Iterable[Op], inputs: Mapping[str, Spec]) -> dict[str, Spec]:
     for op in ops:
         if unknowable.isdisjoint(op.reads):
             with problems.at(op):
-                _check_inputs(op, specs)
-                specs.update(_grad_specs(op, specs) if op.is_grad else _forward_specs(op, specs))
+                specs.update(infer_op(op, specs))
         unknowable.update(name for name in op.writes if name not in specs)
     problems.raise_any()
     return specs
+
+
+def infer_op(op: Op, specs: Mapping[str, Spec]) -> dict[str, Spec]:
+    """The specs of what one op writes."""
+    _check_inputs(op, specs)
+    return _grad_specs(op, specs) if op.is_grad else dict(_forward_specs(op, specs))
 
 
 def output_specs(op: Op, specs: Mapping[str, Spec]) -> list[list[Any]]:

@@ -26,9 +26,9 @@ LARGE = 1 << 16
 class ResultError(InputError):
     """A kernel returned nothing, or the wrong shape, for the variable `name`."""
 
-    def __init__(self, problem: str, name: str | None = None) -> None:
-        super().__init__(problem)
-        self.name = name
+    def __init__(self, op: Op, cause: str, name: str | None = None) -> None:
+        self.cause, self.name = f"the kernel {cause}", name
+        super().__init__(f"{op}: {self.cause}")
 
 
 @dataclass
@@ -167,16 +167,14 @@ class Call:
             try:
                 entries = per_slot(slots, result)
             except InputError as error:
-                raise ResultError(f"{op}: the kernel {error}") from None
+                raise ResultError(op, str(error)) from None
             for position, index, slot, name, spec in targets:
                 value = entries[position][index] if index < len(entries[position]) else None
                 if value is None:
-                    raise ResultError(f"{op}: the kernel returned nothing for {slot}", name)
+                    raise ResultError(op, f"returned nothing for {slot}", name)
                 value = scope[name] = xp.asarray(value, spec.dtype)
                 if value.shape != spec.shape:
                     shape = list(value.shape)
-                    raise ResultError(
-                        f"{op}: the kernel returned {shape} for {slot}, not {spec}", name
-                    )
+                    raise ResultError(op, f"returned {shape} for {slot}, not {spec}", name)
 
         return store

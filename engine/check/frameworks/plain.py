@@ -52,7 +52,9 @@ class Adapter:
         return np.float64(value) if isinstance(value, float) and not self.differentiates else value
 
     def kind(self, tensor: Tensor) -> Kind:
-        return Kind(str(tensor.dtype).rpartition(".")[2], tensor.dtype, self.device(tensor))
+        dtype = tensor.dtype  # NumPy spells a foreign byte order as ">f8"
+        name = dtype.name if isinstance(dtype, np.dtype) else str(dtype).rpartition(".")[2]
+        return Kind(name, dtype, self.device(tensor))
 
     def device(self, tensor: Tensor) -> Any:
         return None
@@ -60,7 +62,8 @@ class Adapter:
     def array(self, tensor: Tensor) -> Array:
         """The tensor's values for the checker. They may share its memory."""
         array = module_of(tensor).asarray(tensor)
-        return array.astype(np.float32) if array.dtype.name == "bfloat16" else array
+        native = np.float32 if array.dtype.name == "bfloat16" else array.dtype.newbyteorder("=")
+        return array.astype(native, copy=False)
 
     def tensor(self, array: Array, kind: Kind) -> Tensor:
         """The way back, which keeps the array's strides, and its type unless that is a carrier."""

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from ....kernels.arrays import Array, module_of
-from ..numeric.subject import is_ordinary
+from ..closeness import Difference
+from ..precision import is_ordinary
 from ..reductions import count, dot, norm, quantile, ratio
 from ..report import Index, Resolution
 
@@ -19,7 +20,7 @@ CROWD = 32
 """A row or column with fewer elements says too little about its errors."""
 
 
-class Standard:
+class Allowance:
     """One result of the reference in float64, and how far off a right one may be."""
 
     def __init__(self, exact: Array, eps: float) -> None:
@@ -36,7 +37,7 @@ class Standard:
         self.worst = self.xp.maximum(self.worst, abs(error))
         self.bias = max(self.bias, abs(_factor(error, exact)))
 
-    def allowance(self, exact: Array) -> Array:
+    def per_element(self, exact: Array) -> Array:
         xp, worst = self.xp, self.worst
         shared = xp.quantile(worst, 0.99, method="higher")
         for axis, length in enumerate(worst.shape):
@@ -52,7 +53,7 @@ class Standard:
         masked = ~is_ordinary(rounded) & (self.exact == self.exact)
         unmasked = masked & (abs(given) < abs(self.exact) / 2) & is_ordinary(given * 1.0)
         if count(unmasked):
-            return _largest_at(unmasked)
+            return Difference(unmasked, self.xp.zeros_like(unmasked)).first
         found = self.judge(given, rounded)
         return found.index if found.differs else None
 
@@ -61,22 +62,21 @@ class Standard:
         xp = self.xp
         known = xp.isfinite(self.exact) & is_ordinary(rounded)
         exact, given = (xp.where(known, a, 0).astype(np.float64) for a in (self.exact, given))
-        error, allowed = given - exact, self.allowance(exact)
-        excess = xp.where(error == 0, 0, abs(error) / allowed)
-        excess = xp.where(excess == excess, excess, xp.inf)
+        error, allowed = given - exact, self.per_element(exact)
+        difference = Difference(given, exact, allowed)
         factor = _factor(error, exact)
         limit = MULTIPLE * self.bias + 2 * self.eps + self.slack
-        index = _largest_at(excess)
+        index = difference.worst
         typical = quantile(exact.reshape(-1), 0.5)
-        rest = error - factor * exact
+        scaled = Difference(given, (1 + factor) * exact, allowed * max(1, abs(1 + factor)))
         return Finding(
             index,
             float(given[index]),
             float(exact[index]),
-            wrong=count(excess > 1) / exact.size,
+            wrong=difference.count / exact.size,
             factor=factor,
             is_biased=abs(factor) > limit,
-            is_scaled=not count(~(abs(rest) <= allowed * max(1, abs(1 + factor)))),
+            is_scaled=not scaled.count,
             is_zero=norm(exact.reshape(-1)) <= 1e-6 * norm(allowed.reshape(-1)),
             resolution=Resolution(
                 limit + abs(factor), ratio(quantile(allowed.reshape(-1), 0.5), typical)
@@ -117,10 +117,6 @@ class Finding:
         scale = f"{1 + self.factor:.{3 if abs(self.factor) > 0.01 else 7}g}"
         named = {"0": "the gradient is left at zero", "-1": "the sign is flipped"}
         return named.get(scale, f"a constant factor: it is {scale} times the right gradient")
-
-
-def _largest_at(array: Array) -> Index:
-    return tuple(map(int, np.unravel_index(int(array.argmax()), array.shape)))
 
 
 def _factor(error: Array, exact: Array) -> float:

@@ -8,12 +8,13 @@ import numpy as np
 
 from ....kernels.arrays import Array
 from ....kernels.errors import InputError, UserCodeError
-from ..contracts import results_of
+from ..closeness import Difference
 from ..numeric.method import check_arrays
-from ..numeric.subject import flatten, is_float, is_ordinary
-from ..reductions import norm, ratio
+from ..pair import results_of
+from ..precision import is_float, widened
 from ..report import InputReport, Verdict
-from .function import Function, dys_for, widened
+from ..weights import random_dys
+from .function import Function
 
 SAME = 1e-5
 """Two types whose results are this close run the same formula."""
@@ -36,10 +37,10 @@ def by_differences(
         require=require,
     )
     if not function.adapter.differentiates:
-        return list(check(wrt=function.wanted, widen=widen).inputs)
+        return list(check(wrt=function.wrt, widen=widen).inputs)
 
     # Frameworks choose their kernels by type, so the given one is always judged by itself.
-    reports = dict(zip(function.wanted, check(wrt=function.wanted, widen=False).inputs))
+    reports = dict(zip(function.wrt, check(wrt=function.wrt, widen=False).inputs))
     is_narrow = any(is_float(x) and x.dtype != np.float64 for x in function.inputs)
     if widen and is_narrow and not function.carried:
         alike = max(ALIKE, 8 * function.precision.eps)
@@ -58,7 +59,7 @@ def _gaps_to_float64(function: Function, seed: int, alike: float) -> dict[int, f
     try:
         for inputs in (function.inputs, widened(function.inputs)):
             outputs = results_of(function.forward, inputs, "forward")
-            arguments = [*inputs, *dys_for(outputs, seed)]
+            arguments = [*inputs, *random_dys(outputs, seed)]
             runs.append((outputs, results_of(function.backward, arguments, "backward")))
     except (UserCodeError, InputError):
         return {}
@@ -66,16 +67,13 @@ def _gaps_to_float64(function: Function, seed: int, alike: float) -> dict[int, f
     gap = max(map(_gap, outputs, wide_outputs))
     if gap > alike:
         return {}
-    return {k: max(gap, _gap(gradients[k], wide_gradients[k])) for k in function.wanted}
+    return {k: max(gap, _gap(gradients[k], wide_gradients[k])) for k in function.wrt}
 
 
 def _gap(narrow: Array | None, wide: Array | None) -> float:
     if narrow is None or wide is None or narrow.shape != wide.shape:
         return math.inf
-    # Masks and infinities are left out, but not a NaN or an overflow of the narrow type alone.
-    known = is_ordinary(wide.astype(np.float32))
-    a, b = (flatten([array[known]]) for array in (narrow, wide))
-    return ratio(norm(a - b), norm(b))
+    return Difference(narrow, wide).relative
 
 
 def _merged(given: InputReport, wide: InputReport) -> InputReport:

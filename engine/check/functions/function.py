@@ -2,14 +2,15 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from ....kernels.arrays import Array, module_of
 from ....kernels.errors import require, user_code
-from ..contracts import random_dys
 from ..frameworks.plain import Kind, Pullback, Tensor
-from ..numeric.subject import BFLOAT16, Precision, is_float, is_ordinary
+from ..pair import copies, results_of
+from ..precision import BFLOAT16, Precision
+from ..weights import random_dys
 from . import trees
 from .signature import Signature, checked_kind
 
@@ -24,19 +25,17 @@ class Function:
         forward: Callable[..., Any],
         backward: Callable[..., Any] | None,
         signature: Signature,
-        wanted: Sequence[int],
+        wrt: Sequence[int],
         restore: Callable[[], None],
         like: "Function | None" = None,
     ) -> None:
         """`like` is the function that this one is a reference for."""
         self._forward, self._backward, self.restore = forward, backward, restore
-        self.signature, self.adapter, self.wanted = signature, signature.adapter, wanted
+        self.signature, self.adapter, self.wrt = signature, signature.adapter, wrt
         self.is_automatic = backward is None
         self.names = [leaf.name for leaf in signature.leaves]
         self.inputs = [self.adapter.array(leaf.tensor) for leaf in signature.leaves]
         self.calls = 0
-        self.unreached: set[int] = set()
-        """The wanted inputs for which the framework gave None."""
 
         self._outputs: dict[trees.Path, Kind] = {}
         self._skeleton: Any = None
@@ -68,17 +67,24 @@ class Function:
         outputs = [] if self.carried else [xp.empty(0, kind.dtype) for kind in self.output_kinds]
         return self.carried or Precision.coarsest([*self.inputs, *outputs])
 
-    def copies(self) -> list[Array]:
-        return [array.copy() for array in self.inputs]
+    @cached_property
+    def unreached(self) -> set[int]:
+        """The inputs to check for which the framework gives None."""
+        if not self.is_automatic:
+            return set()
+        dys = random_dys(results_of(self.forward, self.inputs, "forward"), 0)
+        with user_code("backward"), self._tensors(copies(self.inputs)) as tensors:
+            _, pullback = self.adapter.differentiate(self._call, tensors, self.wrt, False)
+            return {k for k, gradient in zip(self.wrt, pullback(self.dys(dys))) if gradient is None}
 
     def forward(self, *arrays: Array) -> list[Array]:
         with self._tensors(arrays) as tensors:
             return list(map(self.adapter.array, self._evaluate(self._call, tensors)))
 
-    def backward(self, *arrays: Array, wanted: Sequence[int] | None = None) -> Gradients:
+    def backward(self, *arrays: Array, wrt: Sequence[int] | None = None) -> Gradients:
         """The gradients, from the inputs and then the dys."""
         count = len(self.inputs)
-        with self.recorded(arrays[:count], wanted) as (_, pullback):
+        with self.recorded(arrays[:count], wrt) as (_, pullback):
             return pullback(self.dys(arrays[count:]))
 
     def dys(self, arrays: Sequence[Array]) -> list[Tensor]:
@@ -86,14 +92,14 @@ class Function:
 
     @contextmanager
     def recorded(
-        self, arrays: Sequence[Array], wanted: Sequence[int] | None = None, again: bool = False
+        self, arrays: Sequence[Array], wrt: Sequence[int] | None = None, again: bool = False
     ) -> Iterator[tuple[list[Tensor], Callable[[Sequence[Tensor]], Gradients]]]:
         """The outputs that the framework recorded, if any, and the way from dys to gradients."""
-        wanted = wanted or self.wanted
+        wrt = wrt or self.wrt
         with self._tensors(arrays) as tensors:
             if self._backward is None:
-                outputs, pullback = self.adapter.differentiate(self._call, tensors, wanted, again)
-                yield outputs, partial(self._pulled, pullback, arrays, wanted)
+                outputs, pullback = self.adapter.differentiate(self._call, tensors, wrt, again)
+                yield outputs, partial(self._pulled, pullback, arrays, wrt)
             else:
                 yield [], partial(self._written, self._backward, tensors)
 
@@ -107,7 +113,7 @@ class Function:
                 self._outputs[path] = checked_kind(self.adapter, y, _output_name(path))
             return list(outputs.values())
 
-        with self._tensors(self.copies()) as tensors, user_code(what):
+        with self._tensors(copies(self.inputs)) as tensors, user_code(what):
             outputs = self._evaluate(call, tensors)
             return [k for k, y in enumerate(outputs) if self.adapter.is_marked(y)]
 
@@ -126,7 +132,7 @@ class Function:
 
     def _evaluate(self, call: Callable[..., list[Tensor]], tensors: list[Tensor]) -> list[Tensor]:
         if self.is_automatic:
-            return self.adapter.evaluate(call, tensors, self.wanted)
+            return self.adapter.evaluate(call, tensors, self.wrt)
         return call(tensors)
 
     def _results(self, tensors: Sequence[Tensor]) -> tuple[tuple[Any, ...], dict[Any, Tensor]]:
@@ -148,13 +154,12 @@ class Function:
         self,
         pullback: Pullback,
         arrays: Sequence[Array],
-        wanted: Sequence[int],
+        wrt: Sequence[int],
         dys: Sequence[Tensor],
     ) -> Gradients:
         gradients: Gradients = [None] * len(arrays)
-        for k, gradient in zip(wanted, pullback(dys)):
+        for k, gradient in zip(wrt, pullback(dys)):
             if gradient is None:  # a framework's way to say zero
-                self.unreached.add(k)
                 gradients[k] = module_of(arrays[k]).zeros_like(arrays[k])
             else:
                 gradients[k] = self.adapter.array(gradient)
@@ -175,18 +180,6 @@ class Function:
         found = self._tensors_in([result])  # the paths are now those of the arguments
         parts = [[found[p] for p in x.paths if p in found] for x in self.signature.leaves]
         return [self.adapter.array(sum(part[1:], part[0])) if part else None for part in parts]
-
-
-def widened(arrays: Sequence[Array]) -> list[Array]:
-    return [array.astype("float64") if is_float(array) else array for array in arrays]
-
-
-def dys_for(outputs: Sequence[Array], seed: int) -> list[Array]:
-    """Random, but zero for indices and for outputs that are not numbers."""
-    return [
-        module_of(y).where(is_ordinary(y), dy, 0) if is_float(y) else module_of(y).zeros_like(y)
-        for y, dy in zip(outputs, random_dys(outputs, seed))
-    ]
 
 
 def _output_name(path: trees.Path) -> str:

@@ -9,13 +9,16 @@ import numpy as np
 from ....kernels import errors
 from ....kernels.arrays import Array, module_of
 from ....kernels.errors import UserCodeError
-from ..contracts import Contract, Results, results_of
+from ..closeness import Results
 from ..frameworks.plain import Kind
-from ..numeric.subject import is_float
 from ..numeric.survey import COARSEST
-from ..report import Diagnosis, InputReport, Verdict, Witness
-from .allowance import Standard
-from .function import Function, dys_for, widened
+from ..options import Options
+from ..pair import results_of
+from ..precision import is_float, widened
+from ..report import Contract, Diagnosis, InputReport, Verdict, Witness
+from ..weights import random_dys
+from .allowance import Allowance
+from .function import Function
 
 POINTS = 8
 
@@ -36,10 +39,12 @@ class Comparison:
         self.rng = np.random.default_rng([seed, 0xEF])
         self.precision = function.precision
         self.outputs: Sequence[Array] = results_of(function.forward, function.inputs, "forward")
-        self.dys = [self._leaning(*pair) for pair in zip(dys_for(self.outputs, seed), self.outputs)]
+        self.dys = [
+            self._leaning(*pair) for pair in zip(random_dys(self.outputs, seed), self.outputs)
+        ]
         self.rounded = self._run(function.inputs, self.dys, self.precision.name)
         exact = self._exact(function.inputs, self.dys)
-        self.standards = [Standard(result, self.precision.eps) for result in exact]
+        self.allowances = [Allowance(result, self.precision.eps) for result in exact]
         self._observe(self.rounded, exact)
         for _ in range(POINTS - 1):
             with suppress(UserCodeError):  # the point has left the domain
@@ -48,19 +53,19 @@ class Comparison:
     def forward(self) -> Contract:
         name = "forward matches the reference"
         names = [self.function.output_names[k] for k in self.function.kept]
-        for what, given, rounded, standard in zip(
-            names, self.outputs, self.rounded, self.standards
+        for what, given, rounded, allowance in zip(
+            names, self.outputs, self.rounded, self.allowances
         ):
             if given.shape != rounded.shape:
                 shapes = f"{list(given.shape)}, and the reference's {list(rounded.shape)}"
                 return Contract(name, f"{what} has shape {shapes}")
-            if given.size and (index := standard.mismatch(given, rounded)) is not None:
-                value, exact = float(given[index]), float(standard.exact[index])
+            if given.size and (index := allowance.mismatch(given, rounded)) is not None:
+                value, exact = float(given[index]), float(allowance.exact[index])
                 values = f"{value:.9g}, and the reference's {exact:.9g}"
                 return Contract(name, f"{what} at {list(index)} is {values}")
         return Contract(name)
 
-    def reports(self, require: float | None) -> list[InputReport]:
+    def reports(self, options: Options) -> list[InputReport]:
         function, start = self.function, len(self.outputs)
         results_of(function.forward, function.inputs, "forward")  # backward may read what it saves
         gradients = results_of(function.backward, [*function.inputs, *self.dys], "backward")
@@ -68,9 +73,9 @@ class Comparison:
             problem = f"the reference does not use {function.names[k]}, which forward does"
             errors.require(function.signature.leaves[k].paths, problem)
         return [
-            self._report(k, gradients[k], rounded, standard, require)
-            for k, rounded, standard in zip(
-                function.wanted, self.rounded[start:], self.standards[start:]
+            self._report(k, gradients[k], rounded, allowance, options.require)
+            for k, rounded, allowance in zip(
+                function.wrt, self.rounded[start:], self.allowances[start:]
             )
         ]
 
@@ -79,7 +84,7 @@ class Comparison:
         k: int,
         given: Array | None,
         rounded: Array,
-        standard: Standard,
+        allowance: Allowance,
         require: float | None,
     ) -> InputReport:
         shape = self.function.inputs[k].shape
@@ -92,7 +97,7 @@ class Comparison:
         if not given.size:
             return replace(failure, verdict=Verdict.PASS, notes=("it has no elements",))
 
-        found = standard.judge(given, rounded)
+        found = allowance.judge(given, rounded)
         notes = ["compared with the reference in float64"]
         if found.left_out:
             notes.append(f"left out elements that it has no number for: {found.left_out:,}")
@@ -137,7 +142,7 @@ class Comparison:
         if self.gradients and [y.shape for y in results] == [dy.shape for dy in dys]:
             dys = [dy.astype(y.dtype) for dy, y in zip(dys, results)]
             gradients = results_of(reference.backward, [*inputs, *dys], what)
-            results += (self._checked(gradients, k) for k in reference.wanted)
+            results += (self._checked(gradients, k) for k in reference.wrt)
         return [r if is_float(r) else r.astype(np.float64) for r in results]
 
     def _checked(self, gradients: Results, k: int) -> Array:
@@ -152,7 +157,7 @@ class Comparison:
     def _observe_nearby(self, exact_here: Sequence[Array]) -> None:
         function = self.function
         inputs = [
-            self._nudged(x, leaf.kind) if k in function.wanted else x
+            self._nudged(x, leaf.kind) if k in function.wrt else x
             for k, (x, leaf) in enumerate(zip(function.inputs, function.signature.leaves))
         ]
         dys = list(map(self._nudged, self.dys, function.output_kinds))
@@ -162,9 +167,9 @@ class Comparison:
         self._observe(rounded, exact_here if is_double else self._exact(inputs, dys))
 
     def _observe(self, rounded: Sequence[Array], exact: Sequence[Array]) -> None:
-        for standard, a, b in zip(self.standards, rounded, exact):
-            if a.shape == b.shape == standard.exact.shape:
-                standard.observe(a, b.astype(np.float64))
+        for allowance, a, b in zip(self.allowances, rounded, exact):
+            if a.shape == b.shape == allowance.exact.shape:
+                allowance.observe(a, b.astype(np.float64))
 
     def _nudged(self, array: Array, kind: Kind) -> Array:
         """A few roundings nearer to zero, at values that its type holds."""

@@ -12,6 +12,7 @@ from typing import Any
 
 from ....kernels.errors import located, printable, require, unknown
 from ..frameworks.plain import Adapter, Kind, Tensor
+from ..options import Choice
 from . import trees
 
 _FRAMEWORKS = {
@@ -20,8 +21,6 @@ _FRAMEWORKS = {
     "paddle": (("Tensor", "nn.Layer"), "..frameworks.paddle", "Paddle"),
 }
 """For each package: the types that call for its adapter, and the adapter's module and class."""
-
-Choice = int | str
 
 
 @dataclass(frozen=True)

@@ -10,31 +10,28 @@ import numpy as np
 
 from ....kernels.errors import InputError, UserCodeError, located, require, user_code
 from ....kernels.spec import Shape
-from ..function_report import FunctionReport, Trial
-from ..report import Verdict
-from ..sweep import drawn_shapes, shrink
+from ..options import Sweep
+from ..report import Report, Trial, Verdict
+from ..sweep import drawn_shapes, swept
 from . import trees
 
 DEFAULT_COUNT = 10
 
-Sweep = int | Sequence[int | Sequence[int]]
-"""How many sizes to draw, or the sizes themselves."""
 
-
-def swept(
-    check: Callable[[Any], FunctionReport],
+def check_sizes(
+    check: Callable[[Any], Report],
     factory: Callable[..., Any],
     sweep: Sweep | None,
     seed: int,
-) -> FunctionReport:
+) -> Report:
     """The report on the first failure, made small if its sizes were drawn; else on the worst."""
     parameters = inspect.signature(factory).parameters
     needed = (p for p in parameters.values() if p.default is p.empty and p.name != "rng")
     names = [p.name for p in needed if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
     require(names, "a factory of inputs takes sizes, as in: def inputs(rows, columns)")
-    reports: dict[Shape, FunctionReport] = {}
+    reports: dict[Shape, Report] = {}
 
-    def fails(sizes: Shape) -> bool:
+    def report_on(sizes: Shape) -> Report:
         if sizes not in reports:
             given = dict(zip(names, sizes))
             rng = {"rng": np.random.default_rng([seed, *sizes])} if "rng" in parameters else {}
@@ -46,16 +43,18 @@ def swept(
                     reports[sizes] = check(inputs)
             except UserCodeError as error:
                 raise UserCodeError(f"{place}: {error}") from error.__cause__
-        return reports[sizes].verdict == Verdict.FAIL
+        return reports[sizes]
+
+    def fails(report: Report) -> bool:
+        return report.verdict == Verdict.FAIL
 
     sweep = DEFAULT_COUNT if sweep is None else sweep
     plan = _drawn(sweep, len(names), seed) if isinstance(sweep, int) else _listed(sweep, names)
     require(plan, f"sweep must be at least 1, or a list of sizes, but is {sweep!r}")
-    shown = next(filter(fails, plan), None)
-    if shown is None:
+    smaller = _smaller if isinstance(sweep, int) else lambda *_: ()
+    *_, (shown, last) = swept(plan, report_on, fails, smaller)
+    if not fails(last):
         shown = min(reports, key=lambda sizes: (bool(reports[sizes]), -math.prod(sizes)))
-    elif isinstance(sweep, int):
-        shown = shrink(shown, _smaller, fails)
     order = sorted(reports, key=lambda sizes: sizes == shown)
     return replace(
         reports[shown],
@@ -79,7 +78,7 @@ def _listed(sweep: Sequence[int | Sequence[int]], names: Sequence[str]) -> list[
     return plan
 
 
-def _smaller(sizes: Shape) -> Iterator[Shape]:
+def _smaller(sizes: Shape, _: Report) -> Iterator[Shape]:
     for axis, size in enumerate(sizes):
         for cut in sorted({1, 2, size // 2, size // 2 + 1, size - 1}):
             if 0 < cut < size:

@@ -3,7 +3,8 @@
 import numpy as np
 
 from ....kernels.arrays import Array
-from .subject import Site, random_weights, weights_from_bytes
+from ..weights import random_weights, weights_from_bytes
+from .subject import Site
 
 
 def relative(site: Site, rng: np.random.Generator) -> Array:

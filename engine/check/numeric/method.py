@@ -10,10 +10,12 @@ import numpy as np
 from ....kernels import errors
 from ....kernels.arrays import Array, module_of
 from ....kernels.errors import InputError, UserCodeError
+from ..closeness import Difference
+from ..precision import Precision, is_float
 from ..reductions import count, norm, ratio
 from ..report import InputReport, Report, Verdict
 from .judge import Judge
-from .subject import Backward, Forward, Point, Precision, Subject, flatten, is_float
+from .subject import Backward, Forward, Point, Subject, flatten
 
 UNREPEATABLE = "forward is random or keeps state: two calls on the same inputs differ"
 
@@ -111,8 +113,8 @@ def _repeats_itself(point: Point) -> bool:
     """Sums in varying order may differ by rounding, which the probes measure as noise."""
     again = point.flat(point.subject.forward(point.copies()))
     point.subject.last_point = point
-    limit = max(1e-3, 8 * point.precision.eps) * norm(point.y)
-    return again is not None and norm(again - point.y) <= limit
+    limit = max(1e-3, 8 * point.precision.eps)
+    return again is not None and Difference(again, point.y).relative <= limit
 
 
 def _widened(given: Judge, positions: Sequence[int]) -> Judge | None:

@@ -2,15 +2,16 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
 from ....kernels.arrays import Array, module_of
 from ....kernels.errors import InputError, UserCodeError, require, user_code
+from ..precision import Precision, is_float, is_ordinary
 from ..reductions import count, quantile
 from ..report import Index
+from ..weights import random_weights
 
 Forward = Callable[..., Sequence[Array]]
 """`forward(*inputs)` gives a list of outputs."""
@@ -19,33 +20,8 @@ Backward = Callable[..., Sequence[Array | None]]
 """`backward(*inputs, *dys)` gives one gradient per input."""
 
 
-@dataclass(frozen=True)
-class Precision:
-    """A floating-point type, which need not be one that NumPy has."""
-
-    name: str
-    eps: float
-
-    @classmethod
-    def coarsest(cls, arrays: Sequence[Array]) -> "Precision":
-        types = [array.dtype for array in arrays if is_float(array)] or [np.dtype(np.float64)]
-        narrowest = min(types, key=lambda dtype: dtype.itemsize)
-        return cls(narrowest.name, max(float(np.finfo(narrowest).eps), 2.0**-52))
-
-
-BFLOAT16 = Precision("bfloat16", 2.0**-7)
-
 FINEST = 2e-7
 """A relative error below this is never a fault: one float32 constant would explain it."""
-
-
-def is_float(array: Array) -> bool:
-    return bool(array.dtype.kind == "f")
-
-
-def is_ordinary(array: Array) -> Array:
-    """Which elements are numbers, rather than NaN, an infinity or a `finfo.min` mask."""
-    return abs(array) < np.finfo(array.dtype).max / 2
 
 
 def flatten(arrays: Sequence[Array]) -> Array:
@@ -60,17 +36,6 @@ def unflatten(flat: Array, like: Sequence[Array], *, copy: bool = True) -> list[
         flat[end - array.size : end].reshape(array.shape).astype(array.dtype, copy=copy)
         for array, end in zip(like, ends)
     ]
-
-
-def random_weights(rng: np.random.Generator, size: int, like: Array) -> Array:
-    """Random signs, with magnitudes from 0.5 to 1.5 that even bfloat16 holds exactly."""
-    xp = module_of(like)
-    return weights_from_bytes(xp.asarray(np.frombuffer(rng.bytes(size), np.uint8)))
-
-
-def weights_from_bytes(codes: Array) -> Array:
-    magnitudes = np.arange(64, 192) / 128
-    return module_of(codes).asarray(np.concatenate([magnitudes, -magnitudes])).take(codes)
 
 
 class Subject:

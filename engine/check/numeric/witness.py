@@ -8,12 +8,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from ....kernels.arrays import Array, to_host
+from ..precision import is_float
 from ..reductions import quantile, ratio, thinned
 from ..report import Witness
 from . import directions
 from .ladder import LONGEST, PAST_ROUNDING, second_opinion
 from .probe import MARGIN, Comparison, compare, measure, slopes_along
-from .subject import FINEST, Site, is_float
+from .subject import FINEST, Site
 
 FEW = 64
 SMALLEST_FAULT = 8 * FINEST

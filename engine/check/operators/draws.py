@@ -4,7 +4,7 @@ import itertools
 import typing
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import msgspec
@@ -14,7 +14,7 @@ from ....kernels.errors import InputError
 from ....kernels.spec import Spec
 from ....kernels.variable import Variable, name_seed
 from ..findings import Check
-from ..sweep import STRESSES, drawn_shapes, shrink, smaller_shapes
+from ..sweep import STRESSES, drawn_shapes, smaller_shapes, swept
 from .cases import Case, check_case
 from .fitting import fit
 from .operator import Plan
@@ -24,15 +24,33 @@ _MAX_ELEMENTS = 1 << 19
 """In all of a drawn case's inputs and outputs: enough to reach the fast kernels."""
 
 
+@dataclass(frozen=True)
+class _Trial:
+    case: Case
+    plan: Plan
+    notes: tuple[str, ...] = ()
+
+    def checks(self) -> list[Check]:
+        checks = check_case(self.case, self.plan)
+        return [replace(check, notes=check.notes + self.notes) for check in checks]
+
+
 def check_drawn(
     samples: Sequence[Case], count: int, plan: Plan, fixed_attrs: Collection[str] = ()
 ) -> Iterator[list[Check]]:
     """The checks of `count` drawn cases. The first failure is shrunk, and ends the sweep."""
-    for case in drawn_cases(samples, count, plan.settings.seed, fixed_attrs):
-        checks = check_case(case, plan)
-        if any(check.failed for check in checks):
-            yield _shrunk(case, checks, plan, fixed_attrs)
-            return
+
+    def smaller(trial: _Trial, checks: list[Check]) -> Iterator[_Trial]:
+        case, plan = trial.case, trial.plan
+        if any(check.failed and check.fast for check in checks):  # auto would leave it when small
+            plan = replace(plan, settings=replace(plan.settings, kernels="fast"))
+        shapes = ", ".join(str(list(shape)) for shape in case.shapes)
+        for small in _smaller_cases(case, fixed_attrs):
+            yield _Trial(small, plan, trial.notes or (f"shrunk from {shapes}",))
+
+    cases = drawn_cases(samples, count, plan.settings.seed, fixed_attrs)
+    trials = (_Trial(case, plan) for case in cases)
+    for _, checks in swept(trials, _Trial.checks, _any_failed, smaller):
         yield checks
 
 
@@ -48,24 +66,16 @@ def drawn_cases(
         yield replace(case.with_variables(variables), name=f"draw {number}, {stress}")
 
 
-def _shrunk(
-    case: Case, checks: list[Check], plan: Plan, fixed_attrs: Collection[str]
-) -> list[Check]:
-    if any(check.failed and check.fast for check in checks):  # auto would leave it when small
-        plan = replace(plan, settings=replace(plan.settings, kernels="fast"))
+def _any_failed(checks: list[Check]) -> bool:
+    return any(check.failed for check in checks)
 
-    def smaller(case: Case) -> Iterator[Case]:
-        for shapes in smaller_shapes(case.shapes):
-            with suppress(InputError):
-                fitted = fit(case, {0: shapes[0]}, fixed_attrs, shapes)
-                if _size(fitted) < _size(case):
-                    yield fitted
 
-    small = shrink(case, smaller, lambda case: any(c.failed for c in check_case(case, plan)))
-    if small is case:
-        return checks
-    note = f"shrunk from {', '.join(str(list(shape)) for shape in case.shapes)}"
-    return [replace(check, notes=(note,)) for check in check_case(small, plan)]
+def _smaller_cases(case: Case, fixed_attrs: Collection[str]) -> Iterator[Case]:
+    for shapes in smaller_shapes(case.shapes):
+        with suppress(InputError):
+            fitted = fit(case, {0: shapes[0]}, fixed_attrs, shapes)
+            if _size(fitted) < _size(case):
+                yield fitted
 
 
 def _size(case: Case) -> int:

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-import re
+import traceback
 from collections import deque
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -17,14 +17,14 @@ from ....kernels.devices import CPU
 from ....kernels.errors import InputError, Problems, UserCodeError, located, require, unknown
 from ....kernels.spec import Shape, Spec
 from ....kernels.variable import Variable
-from ...graph.infer import infer, legal_ids
+from ...graph.infer import infer_op, legal_ids
 from ...graph.network import Network
 from ...runtime.memory import require_room
 from ..sweep import refitted, resized
 from .cases import Case, sample_cases
 
 _MAX_TRIALS = 4000
-_NUMBERS = re.compile(r"\[[\d, ]*\]|\d+")
+_SMALL_SIZES = range(1, 65)
 
 
 def requested_cases(
@@ -41,17 +41,17 @@ def requested_cases(
             require(name in known, f"--shape: {unknown('input', name, known)}")
         cases = [case for case in cases if shapes.keys() <= _positions(case).keys()]
         require(cases, f"--shape: no sample has all of {', '.join(shapes)}")
-        cases.sort(key=lambda case: _distance(case, attrs))
-        problems = Problems()
-        for _, closest in itertools.groupby(cases, lambda case: _distance(case, attrs)):
-            fitted = []
-            for case in closest:
-                given = {_positions(case)[name]: shape for name, shape in shapes.items()}
-                with problems.at():
-                    fitted.append(fit(replace(case, attrs={**case.attrs, **attrs}), given, attrs))
-            if fitted:
-                return fitted
-        raise InputError(problems.found[0])
+    cases.sort(key=lambda case: _distance(case, attrs))
+    problems = Problems()
+    for _, closest in itertools.groupby(cases, lambda case: _distance(case, attrs)):
+        fitted = []
+        for case in closest:
+            given = {_positions(case)[name]: shape for name, shape in shapes.items()}
+            with problems.at():
+                fitted.append(fit(replace(case, attrs={**case.attrs, **attrs}), given, attrs))
+        if fitted:
+            return fitted
+    raise InputError(problems.found[0])
 
 
 def fit(
@@ -64,19 +64,19 @@ def fit(
     """`case` with the `given` shapes at their positions, and all else made to suit them.
 
     The search starts from `guess`, or else from equal sizes staying equal. It makes one change at
-    a time, and builds on a change only if the shape rule then complains of something new.
+    a time, and builds on a change only if the shape rule then refuses at a new place.
     """
     shapes = list(guess or resized(case.shapes, _changed_sizes(case.shapes, given)))
     start = _Trial(tuple(given.get(k, shape) for k, shape in enumerate(shapes)), case.attrs)
     queue, networks = deque([iter([start])]), dict[str, Network]()
-    complaints: dict[str, str] = {}
+    refusals: dict[object, str] = {}
     for trial in itertools.islice(_drained(queue), _MAX_TRIALS):
         try:
             specs, legal = _accepted(case, trial, networks)
         except (InputError, UserCodeError) as error:
-            complaint = str(error).replace("ops[0] ", "").removeprefix(f"{case.declared.type}: ")
-            if complaints.setdefault(_NUMBERS.sub("", complaint), complaint) is complaint:
-                queue.append(_changes(trial, given, fixed_attrs, complaint))
+            if (place := _raised_at(error)) not in refusals:
+                refusals[place] = str(error)
+                queue.append(_changes(case, trial, given, fixed_attrs))
             continue
         require(sum(spec.size for spec in specs.values()) <= max_elements, "it is too large")
         require_room(sum(spec.nbytes for spec in specs.values()), specs, CPU)
@@ -84,13 +84,28 @@ def fit(
             _filled(v, specs[name], legal.get(name)) for name, v in zip(specs, case.variables)
         ]
         return replace(case.with_variables(filled), attrs=trial.attrs)
-    raise InputError(next(iter(complaints.values())))
+    raise InputError(next(iter(refusals.values())))
 
 
 @dataclass(frozen=True)
 class _Trial:
     shapes: tuple[Shape, ...]
     attrs: Mapping[str, Any]
+
+
+class _Refusal(InputError):
+    """By the op at `position`, which tells the parts of a composite apart."""
+
+    def __init__(self, position: int, problem: str) -> None:
+        super().__init__(problem)
+        self.position = position
+
+
+def _raised_at(error: Exception) -> object:
+    """Which of the conditions in the shape rules was not met."""
+    frames = traceback.walk_tb((error.__cause__ or error).__traceback__)
+    position = error.position if isinstance(error, _Refusal) else None
+    return position, *((frame.f_code, line) for frame, line in frames)
 
 
 def _accepted(
@@ -108,7 +123,12 @@ def _accepted(
         name: Spec(shape, np.dtype(variable.dtype), variable.offsets)
         for name, shape, variable in zip(networks[key].variables, trial.shapes, bare)
     }
-    specs = infer(ops, inputs)
+    specs = dict(inputs)
+    for position, op in enumerate(ops):
+        try:
+            specs |= infer_op(op, specs)
+        except InputError as error:
+            raise _Refusal(position, f"{op}: {error}") from error
     legal = dict(pair for op in ops for pair in legal_ids(op, specs))
     for name, ids in legal.items():
         require(ids or not specs[name].size, f"there is nothing for {name} to point at")
@@ -167,29 +187,19 @@ def _drained(queue: deque[Iterator[_Trial]]) -> Iterator[_Trial]:
 
 
 def _changes(
-    trial: _Trial, given: Mapping[int, Shape], fixed_attrs: Collection[str], complaint: str
+    case: Case, trial: _Trial, given: Mapping[int, Shape], fixed_attrs: Collection[str]
 ) -> Iterator[_Trial]:
     """The trials one change away, the likeliest first."""
     free = [k for k in range(len(trial.shapes)) if k not in given]
-    runs = [
-        shape[start : start + length]
-        for shape in given.values()
-        for length in range(len(shape), 0, -1)
-        for start in range(len(shape) - length + 1)
-    ]
-    # A rule that refuses a shape usually names the one that it expects.
-    named = [tuple(map(int, re.findall(r"\d+", text))) for text in _NUMBERS.findall(complaint)]
-    sizes = [*map(math.prod, runs), *itertools.chain(*named)]
-    divisors = [n for n in itertools.chain(*named) if n]
-    sizes += [size // n for size in sizes for n in divisors if size % n == 0]
-    sizes = list(dict.fromkeys(filter(None, [*sizes, *range(1, 9)])))
+    runs = [run for shape in given.values() for run in _runs(shape)]
+    sizes = _likely_sizes(case, trial, given)
 
     def changed(new: Mapping[int, Shape]) -> _Trial:
         return replace(trial, shapes=tuple(new.get(k, old) for k, old in enumerate(trial.shapes)))
 
     alike = [[k for k in free if trial.shapes[k] == trial.shapes[first]] for first in free]
     for same_rank, group in itertools.product((True, False), dict.fromkeys(map(tuple, alike))):
-        for shape in dict.fromkeys([*named, *runs]):
+        for shape in dict.fromkeys(runs):
             if (len(shape) == len(trial.shapes[group[0]])) == same_rank:
                 yield changed(dict.fromkeys(group, shape))
         for old, size in itertools.product(trial.shapes[group[0]] if same_rank else (), sizes):
@@ -201,6 +211,34 @@ def _changes(
         if name not in fixed_attrs:
             for other in _other_values(value, sizes):
                 yield replace(trial, attrs={**trial.attrs, name: other})
+
+
+def _runs(shape: Shape) -> Iterator[Shape]:
+    """Every stretch of neighbouring axes, the longest first."""
+    for length in range(len(shape), 0, -1):
+        yield from (shape[start : start + length] for start in range(len(shape) - length + 1))
+
+
+def _likely_sizes(case: Case, trial: _Trial, given: Mapping[int, Shape]) -> list[int]:
+    """Given sizes and their products, what they imply by the sample's ratios, then small ones."""
+    settings = [abs(n) for value in trial.attrs.values() for n in _whole_numbers(value) if n]
+    products = [math.prod(run) for shape in given.values() for run in _runs(shape)]
+    sizes = [*products, *(size // n for size in products for n in settings if size % n == 0)]
+    others = {size for k, shape in enumerate(case.shapes) if k not in given for size in shape}
+    for k, shape in given.items():
+        if len(shape) == len(case.shapes[k]):
+            changes = zip(map(math.prod, _runs(case.shapes[k])), map(math.prod, _runs(shape)))
+            for (old, new), other in itertools.product(changes, sorted(others)):
+                sizes += (other + slope * (new - old) for slope in (other // (old or 1), 1))
+                sizes.append(other * new // (old or 1))
+    sizes += (n + offset for n in settings for offset in (0, -1, 1))
+    sizes += (size * n for size in products for n in settings)
+    return [size for size in dict.fromkeys([*sizes, *_SMALL_SIZES]) if size > 0]
+
+
+def _whole_numbers(value: Any) -> list[int]:
+    entries = value if isinstance(value, list | tuple) else [value]
+    return [entry for entry in entries if type(entry) is int]
 
 
 def _other_values(value: Any, sizes: Sequence[int]) -> Iterator[Any]:

@@ -1,117 +1,111 @@
-"""The contracts of a registered operator: the generic ones, and those of kernels' opt-ins."""
+"""The contracts that only a registered operator's kernels can break."""
 
-import functools
-import itertools
 import math
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Sequence
+from functools import cached_property, partial
 
 from ....kernels.arrays import Array
 from ....kernels.declaration import GRAD
 from ....kernels.errors import user_code
 from ...runtime.call import Call, ResultError
 from ...runtime.memory import overwritable
-from .. import contracts
-from ..contracts import Contract, Results, difference, random_dys, results_of
+from ..closeness import first_change
+from ..contracts import Contracts, Terms, overwritten
 from .pairs import NetPair, OpPair, Values, run_call
 
 
-def op_contracts(
-    pair: OpPair, inputs: Sequence[Array], seed: int, plain: OpPair | None = None
-) -> tuple[Contract, ...]:
+class CompositeContracts(Contracts[NetPair]):
+    @cached_property
+    def gradient_names(self) -> list[str]:
+        return [name + GRAD for name in self.pair.names]
+
+    def terms(self) -> Terms:
+        pair = self.pair
+        names = [*pair.names, *(name + GRAD for name in pair.outputs)]
+        unchanged = partial(overwritten, pair.backward, self.arguments, names, "backward")
+        yield "inputs unchanged", unchanged
+        yield from super().terms()
+
+
+class OpContracts(Contracts[OpPair]):
     """With `plain`, the results must also be that pair's."""
-    return _merged(_op_contracts(pair, inputs, seed, plain or pair))
 
+    def __init__(
+        self, pair: OpPair, inputs: Sequence[Array], seed: int, plain: OpPair | None = None
+    ) -> None:
+        super().__init__(pair, inputs, seed)
+        self.plain = plain or pair
 
-def net_contracts(pair: NetPair, inputs: Sequence[Array], seed: int) -> tuple[Contract, ...]:
-    dys = random_dys(results_of(pair.forward, inputs, "forward"), seed)
-    names = [*pair.names, *(name + GRAD for name in pair.outputs)]
-    unchanged = contracts.inputs_unchanged(pair.backward, [*inputs, *dys], names, "backward")
-    expected = results_of(pair.backward, [*inputs, *dys], "backward")
-    return _merged(itertools.chain([unchanged], _calling_contracts(pair, inputs, dys, expected)))
+    @cached_property
+    def gradient_names(self) -> list[str]:
+        return [name + GRAD for name in self.pair.names]
 
+    def terms(self) -> Terms:
+        pair, inputs = self.pair, self.inputs
+        forward = _Kernel(pair.call(inputs), dict(zip(pair.names, inputs)))
+        yield from forward.terms(self.plain.call(inputs))
+        if pair.wrt:
+            dys = {name + GRAD: dy for name, dy in zip(pair.outputs, self.dys)}
+            values = {**forward.values, **dict(zip(pair.op.writes, forward.results)), **dys}
+            backward = _Kernel(pair.call(inputs, pair.wrt), values)
+            yield from backward.terms(self.plain.call(inputs, pair.wrt))
+            yield from super().terms()
 
-def _op_contracts(
-    pair: OpPair, inputs: Sequence[Array], seed: int, plain: OpPair
-) -> Iterator[Contract]:
-    values = dict(zip(pair.names, inputs))
-    outputs = yield from _call_contracts(pair.call(inputs), plain.call(inputs), values)
-    if not pair.wrt:
-        return
-    dys = random_dys([outputs[name] for name in pair.outputs], seed)
-    values |= outputs | {name + GRAD: dy for name, dy in zip(pair.outputs, dys)}
-    call, plain_call = pair.call(inputs, pair.wrt), plain.call(inputs, pair.wrt)
-    gradients = yield from _call_contracts(call, plain_call, values)
-
-    names = [name + GRAD for name in pair.names]
-    expected = [gradients.get(name) for name in names]
-    yield from _calling_contracts(pair, inputs, dys, expected)
-    if len(pair.wrt) > 1:
+    def wanted_subsets(self) -> str:
         try:
-            yield contracts.any_subset_wanted(
-                lambda subset: functools.partial(pair.backward, wrt=subset),
-                [*inputs, *dys],
-                pair.wrt,
-                expected,
-                names,
-            )
+            return super().wanted_subsets()
         except ResultError as error:
-            yield Contract("wanted subsets", f"when only some gradients are wanted, {cause(error)}")
+            return f"when only some gradients are wanted, {error.cause}"
 
 
-def cause(error: ResultError) -> str:
-    """The message, without the op that it starts with."""
-    return "".join(str(error).rpartition("the kernel ")[1:])
+class _Kernel:
+    """What a forward and a backward kernel both owe."""
 
+    def __init__(self, call: Call, values: Values) -> None:
+        self.call, self.values, self.writes = call, values, call.op.writes
+        self.what = "backward" if call.op.is_grad else "forward"
+        self.results = self._run(call)
 
-def _calling_contracts(
-    pair: OpPair | NetPair, inputs: Sequence[Array], dys: Sequence[Array], expected: Results
-) -> Iterator[Contract]:
-    names = [name + GRAD for name in pair.names]
-    yield contracts.repeatable(pair.backward, [*inputs, *dys], expected, names)
-    yield contracts.any_dy_layout(pair.backward, inputs, dys, expected, names)
+    def terms(self, plain: Call) -> Terms:
+        yield "inputs unchanged", self.inputs_unchanged
+        if self.call.fills_buffers:
+            yield "output buffers", self.output_buffers
+            if donor := overwritable(self.call):
+                yield "overwrites", partial(self.overwrites, donor)
+        if self.call.kernel is not plain.kernel:
+            yield "same as plain", partial(self.same_as, plain)
 
+    def inputs_unchanged(self) -> str:
+        reads = self.call.op.values_read
 
-def _call_contracts(
-    call: Call, plain: Call, values: Values
-) -> Generator[Contract, None, dict[str, Array]]:
-    """What a forward and a backward kernel both owe. Returns the kernel's results."""
-    what = "backward" if call.op.is_grad else "forward"
-    reads, writes, xp = call.op.values_read, call.op.writes, call.context.device.xp
+        def kernel(*arrays: Array) -> None:
+            run_call(self.call, dict(zip(reads, arrays)))
 
-    def run(call: Call, buffers: Values | None = None, **shared: Array) -> list[Array]:
-        copies = {name: values[name].copy() for name in reads} | shared
-        with user_code(what):
-            return [result.copy() for result in run_call(call, copies, buffers).values()]
+        return overwritten(kernel, [self.values[name] for name in reads], reads, self.what)
 
-    expected = run(call)
-    yield contracts.inputs_unchanged(
-        lambda *arrays: list(run_call(call, dict(zip(reads, arrays))).values()),
-        [values[name] for name in reads],
-        reads,
-        what,
-    )
-    if call.fills_buffers:
+    def output_buffers(self) -> str:
+        call, xp = self.call, self.call.context.device.xp
         dirt = {
             name: xp.full_like(result, math.nan if call.specs[name].is_float else 12345)
-            for name, result in zip(writes, expected)
+            for name, result in zip(self.writes, self.results)
         }
-        found = difference(run(call, dirt), expected, writes)
-        yield Contract("output buffers", found and f"what `out` held before changes {found}")
-        if donor := overwritable(call):
-            buffer = values[donor].copy()
-            found = difference(run(call, {writes[0]: buffer}, **{donor: buffer}), expected, writes)
-            yield Contract("overwrites", found and f"writing over {donor} changes {found}")
-    if call.kernel is not plain.kernel:
-        found = difference(expected, run(plain), writes)
-        yield Contract("same as plain", found and f"the fast {what} kernel changes {found}")
-    return dict(zip(writes, expected))
+        found = first_change(self._run(call, dirt), self.results, self.writes)
+        return found and f"what `out` held before changes {found}"
 
+    def overwrites(self, donor: str) -> str:
+        buffer = self.values[donor].copy()
+        given = self._run(self.call, {self.writes[0]: buffer}, {donor: buffer})
+        found = first_change(given, self.results, self.writes)
+        return found and f"writing over {donor} changes {found}"
 
-def _merged(found: Iterable[Contract]) -> tuple[Contract, ...]:
-    """Each contract once, up to the first that is broken: later ones would only echo it."""
-    merged: dict[str, Contract] = {}
-    for contract in found:
-        merged[contract.name] = contract
-        if contract.problem:
-            break
-    return tuple(merged.values())
+    def same_as(self, plain: Call) -> str:
+        found = first_change(self.results, self._run(plain), self.writes)
+        return found and f"the fast {self.what} kernel changes {found}"
+
+    def _run(
+        self, call: Call, buffers: Values | None = None, shared: Values | None = None
+    ) -> list[Array]:
+        values = {name: self.values[name].copy() for name in self.call.op.values_read}
+        with user_code(self.what):
+            results = run_call(call, {**values, **(shared or {})}, buffers)
+        return [result.copy() for result in results.values()]

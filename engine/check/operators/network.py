@@ -11,9 +11,10 @@ from ...graph.op import Op
 from ...runtime.call import ResultError
 from ...runtime.executor import Program
 from ...runtime.feed import Fed, settle_inputs, unused_notes
-from ..contracts import results_of
 from ..findings import END_TO_END, Check
-from .kernel_contracts import net_contracts
+from ..pair import results_of
+from ..report import Report, Verdict
+from .kernel_contracts import CompositeContracts
 from .operator import Plan, blaming, check_op, evidence, gradient_report, malformed_report
 from .pairs import NetPair
 
@@ -52,8 +53,7 @@ class NetCheck:
             values = {name: scope[name] for name in specs}
             del self._program, scope  # the ops' values are needed no more
             if self.end_to_end and failed:
-                note = "skipped: an operator fails already"
-                yield [Check(END_TO_END, self.network.source, notes=(note,))]
+                yield [_skipped(self.network, "skipped: an operator fails already")]
             elif self.end_to_end:
                 pair = NetPair(self.network, specs, self.plan.settings.context(), values)
                 yield [check_whole(pair, self.plan, joint=True)]
@@ -77,22 +77,26 @@ class NetCheck:
 
 def check_whole(pair: NetPair, plan: Plan, *, joint: bool) -> Check:
     """Jointly for a net; input by input, and with the contracts, for a composite."""
-    inputs, check = pair.inputs, Check(END_TO_END, pair.network.source)
+    inputs, seed = pair.inputs, plan.settings.seed
     if not pair.wrt:
-        return replace(check, notes=("no variable has a gradient",))
+        return _skipped(pair.network, "no variable has a gradient")
     with blaming(pair.network.source):
         if not joint:
             results_of(pair.forward, inputs, "forward")  # a malformed output is no wrong gradient
         try:
-            contracts = () if joint else net_contracts(pair, inputs, plan.settings.seed)
-            report = gradient_report(pair, inputs, plan, joint=joint)
+            contracts = () if joint else CompositeContracts(pair, inputs, seed).tried()
+            report = gradient_report(pair, inputs, plan, joint=joint).under(contracts)
         except ResultError as error:
-            contracts, report = (), malformed_report(error, pair)
-    check = replace(check, report=report, contracts=contracts, fast=pair.is_fast)
+            report = malformed_report(error, pair)
+    check = Check(END_TO_END, pair.network.source, report, fast=pair.is_fast)
     if check.failed:
         values = dict(zip(pair.network.variables, inputs))
         return replace(check, evidence=evidence(pair.network, pair.specs, values))
     return check
+
+
+def _skipped(network: Network, reason: str) -> Check:
+    return Check(END_TO_END, network.source, Report(Verdict.SKIPPED, (), reason), notes=(reason,))
 
 
 def _selected(ops: list[Op], patterns: Sequence[str]) -> tuple[list[Op], bool]:

@@ -20,11 +20,12 @@ from ...graph.network import Network
 from ...graph.op import Op
 from ...runtime.call import ResultError
 from ...runtime.runner import Settings
-from ..contracts import results_of
 from ..findings import Check, Evidence
 from ..numeric.method import check_arrays
+from ..options import Options
+from ..pair import results_of
 from ..report import InputReport, Report, Verdict
-from .kernel_contracts import cause, op_contracts
+from .kernel_contracts import OpContracts
 from .pairs import NetPair, OpPair, Values
 
 
@@ -33,7 +34,7 @@ class Plan:
     """How to check."""
 
     settings: Settings = field(default_factory=Settings)
-    require: float | None = None
+    options: Options = field(default_factory=Options)
     variants: bool = False
     """Also check each fast kernel that applies, and compare it with the plain one."""
 
@@ -62,16 +63,20 @@ def check_op(
         if checks and seen >= fast_kernels:
             continue
         seen |= fast_kernels
+        with blaming(op):
+            report = _report(pair, plain, inputs, plan)
         check = Check(
             op.type,
             op.name or op.writes[0],
+            report,
             attrs=describe(op).get("attrs", {}),
             variables=dict(zip(pair.names, op.reads)),
             place=op.place,
             fast=bool(fast_kernels),
+            notes=(report.reason,) if report.verdict == Verdict.SKIPPED else (),
+            evidence=_op_evidence(pair, inputs) if report.verdict == Verdict.FAIL else None,
         )
-        with blaming(op):
-            checks.append(_checked(check, pair, plain, inputs, plan))
+        checks.append(check)
     return checks
 
 
@@ -86,7 +91,7 @@ def gradient_report(
         names=pair.names,
         wrt=pair.wrt,
         joint=joint,
-        require=plan.require,
+        require=plan.options.require,
     )
 
 
@@ -94,7 +99,7 @@ def malformed_report(error: ResultError, pair: OpPair | NetPair) -> Report:
     """The failure that a missing or misshapen gradient is."""
     name = (error.name or "").removesuffix(GRAD)
     name = name if name in pair.names else pair.names[pair.wrt[0]]
-    spec, reason = pair.specs[name], cause(error) if isinstance(pair, OpPair) else str(error)
+    spec, reason = pair.specs[name], error.cause if isinstance(pair, OpPair) else str(error)
     return Report.of([InputReport(name, spec.shape, spec.dtype.name, Verdict.FAIL, reason)])
 
 
@@ -118,23 +123,24 @@ def blaming(subject: object) -> Iterator[None]:
         raise UserCodeError(f"{subject}: {error}") from error.__cause__
 
 
-def _checked(
-    check: Check, pair: OpPair, plain: OpPair | None, inputs: Sequence[Array], plan: Plan
-) -> Check:
+def _report(pair: OpPair, plain: OpPair | None, inputs: Sequence[Array], plan: Plan) -> Report:
     results_of(pair.forward, inputs, "forward")  # a malformed output is no wrong gradient
     try:
-        check = replace(check, contracts=op_contracts(pair, inputs, plan.settings.seed, plain))
-        check = replace(check, report=gradient_report(pair, inputs, plan) if pair.wrt else None)
+        contracts = OpContracts(pair, inputs, plan.settings.seed, plain).tried()
+        if pair.wrt:
+            return gradient_report(pair, inputs, plan).under(contracts)
     except ResultError as error:
-        check = replace(check, report=malformed_report(error, pair))
-    if check.failed:
-        frozen = tuple(name for k, name in enumerate(pair.names) if k not in pair.wrt)
-        network = Network(check.type, {}, NetOp([pair.op]).seal(), no_grad=frozen)
-        return replace(check, evidence=evidence(network, pair.specs, dict(zip(pair.names, inputs))))
+        return malformed_report(error, pair)
     if pair.lacks_backward:
         reason = "it has no backward; declare one, or mark its inputs differentiable=False"
-        return replace(check, report=Report(Verdict.INCONCLUSIVE, (), reason))
-    return check if pair.wrt else replace(check, notes=("no gradient",))
+        return Report(Verdict.INCONCLUSIVE, (), reason).under(contracts)
+    return Report(Verdict.SKIPPED, (), "no gradient").under(contracts)
+
+
+def _op_evidence(pair: OpPair, inputs: Sequence[Array]) -> Evidence:
+    frozen = tuple(name for k, name in enumerate(pair.names) if k not in pair.wrt)
+    network = Network(pair.op.type, {}, NetOp([pair.op]).seal(), no_grad=frozen)
+    return evidence(network, pair.specs, dict(zip(pair.names, inputs)))
 
 
 def _variants(op: Op, device: str) -> Iterator[Op]:

@@ -120,28 +120,29 @@ class NetPair:
         self._program = functools.cache(self._compile)
 
     def forward(self, *inputs: Array) -> list[Array]:
-        return list(self._run(inputs, backward=False).values())
+        return list(self._run(inputs, ()).values())
 
-    def backward(self, *arguments: Array) -> list[Array | None]:
-        results = self._run(arguments, backward=True)
+    def backward(self, *arguments: Array, wrt: Sequence[int] | None = None) -> list[Array | None]:
+        results = self._run(arguments, tuple(wrt or self.wrt))
         return [results.get(name + GRAD) for name in self.names]
 
     @property
     def is_fast(self) -> bool:
-        return any(call.kernel.device for call in self._program(_types(self.inputs), True).calls)
+        calls = self._program(_types(self.inputs), self.wrt).calls
+        return any(call.kernel.device for call in calls)
 
-    def _run(self, arguments: Sequence[Array], *, backward: bool) -> dict[str, Array]:
-        program = self._program(_types(arguments[: len(self.names)]), backward)
+    def _run(self, arguments: Sequence[Array], wrt: tuple[int, ...]) -> dict[str, Array]:
+        program = self._program(_types(arguments[: len(self.names)]), wrt)
         program.feed(dict(zip(program.inputs, arguments)))
         return program.run()
 
-    def _compile(self, types: tuple[Any, ...], backward: bool) -> Program:
+    def _compile(self, types: tuple[Any, ...], wrt: tuple[int, ...]) -> Program:
         inputs = _retyped(self.specs, self.names, types)
-        if not backward:
+        if not wrt:
             return Program(self._ops, inputs, self.outputs, self.context)
         specs = infer(self._ops, inputs)
         inputs |= {name + GRAD: specs[name] for name in self.outputs}
-        keep = [self.names[position] + GRAD for position in self.wrt]
+        keep = [self.names[position] + GRAD for position in wrt]
         return Program(self._ops + self._grad_ops, inputs, keep, self.context)
 
 

@@ -7,8 +7,9 @@ from ....kernels.declaration import Composite, Operator
 from ....kernels.errors import located, require
 from ....kernels.samples import Sample, as_variable
 from ....kernels.variable import Variable
-from ...graph.descriptions import create_net
+from ...graph.descriptions import create_op
 from ...graph.infer import output_specs
+from ...graph.net import NetOp
 from ...graph.network import Network
 from ...graph.op import Op
 from ...runtime.feed import settle_inputs
@@ -50,7 +51,7 @@ def one_op_network(
     def build(counts: Mapping[str, int]) -> Network:
         outputs = {slot: names(slot, count) for slot, count in counts.items()}
         entry = {"type": declared.type, "inputs": slots, "outputs": outputs, "attrs": dict(attrs)}
-        return Network(declared.type, variables, create_net([entry]))
+        return Network(declared.type, variables, NetOp([create_op(entry)]).seal())
 
     slots = {slot: names(slot, len(entries)) for slot, entries in inputs.items()}
     variables = {name: v for slot in inputs for name, v in zip(slots[slot], inputs[slot])}

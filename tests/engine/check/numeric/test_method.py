@@ -12,7 +12,7 @@ from gradient_cases import bf16, relu, scaled, tanh_grad
 
 from paddle_netop.engine import gradcheck
 from paddle_netop.engine.check.numeric.method import check_arrays
-from paddle_netop.engine.check.numeric.subject import BFLOAT16
+from paddle_netop.engine.check.precision import BFLOAT16
 from paddle_netop.kernels.errors import InputError, UserCodeError
 
 X = np.random.default_rng(0).normal(size=(6, 7))

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from paddle_netop.engine.check.contracts import difference
+from paddle_netop.engine.check.closeness import first_change
 from paddle_netop.engine.check.operators.cases import check_case, sample_cases
 from paddle_netop.engine.check.operators.operator import Plan
 from paddle_netop.kernels import Slot, operator
@@ -113,7 +113,7 @@ def test_a_fast_kernel_must_give_what_the_plain_one_does():
 
 def test_results_may_differ_by_rounding_but_by_nothing_else():
     def differs(value, expected):
-        return difference([np.array([1.0, value])], [np.array([1.0, expected])], ["y"])
+        return first_change([np.array([1.0, value])], [np.array([1.0, expected])], ["y"])
 
     assert not differs(1e-17, -2e-17)
     assert not differs(np.nan, np.nan)

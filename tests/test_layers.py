@@ -1,0 +1,66 @@
+"""Imports run one way, in the order that docs/architecture.md gives."""
+
+import ast
+from importlib.util import resolve_name
+
+import pytest
+from support import ROOT
+
+LAYERS = [
+    "kernels",
+    "engine.graph",
+    "engine.runtime",
+    "engine.io",
+    "engine.training",
+    "engine.check",  # what all checks share: results, options, closeness
+    "engine.check.numeric",
+    "engine.check.frameworks",
+    "engine.check.functions",
+    "engine.check.operators",
+    "engine.check.entry",
+    "engine",  # only its __init__
+    "cli",
+]
+"""Each may import those before it."""
+FURTHER = {
+    "engine.check.numeric": ("engine.graph", "engine.runtime", "engine.io", "engine.training"),
+    "engine.check.frameworks": ("engine.graph", "engine.runtime", "engine.io", "engine.training"),
+    "engine.check.operators": ("engine.check.frameworks",),
+}
+"""What a layer must not know, though it comes earlier."""
+SOURCES = sorted(
+    path for top in ("cli", "engine", "kernels") for path in (ROOT / top).rglob("*.py")
+)
+
+
+def layer_of(module):
+    return max((layer for layer in LAYERS if f"{module}.".startswith(f"{layer}.")), key=len)
+
+
+def imports_of(path):
+    package = ".".join(["paddle_netop", *path.parent.relative_to(ROOT).parts])
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.ImportFrom):
+            base = resolve_name("." * node.level + (node.module or ""), package)
+            names = [f"{base}.{alias.name}" for alias in node.names]
+        else:
+            names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+        yield from (name.partition(".")[2] for name in names if name.startswith("paddle_netop."))
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_a_layer_imports_only_earlier_ones(layer):
+    allowed = set(LAYERS[: LAYERS.index(layer) + 1]).difference(FURTHER.get(layer, ()))
+    modules = {".".join(path.relative_to(ROOT).with_suffix("").parts): path for path in SOURCES}
+    members = {module: path for module, path in modules.items() if layer_of(module) == layer}
+    assert members
+    assert not [
+        f"{module} imports {imported}"
+        for module, path in members.items()
+        for imported in imports_of(path)
+        if layer_of(imported) not in allowed
+    ]
+
+
+def test_the_engine_has_no_module_outside_its_packages():
+    assert [path.name for path in (ROOT / "engine").glob("*.py")] == ["__init__.py"]
