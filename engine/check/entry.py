@@ -23,6 +23,7 @@ def gradcheck(
     kwargs: Mapping[str, Any] | None = None,
     wrt: Choice | Sequence[Choice] | None = None,
     require: float | None = None,
+    accept: float | None = None,
     reference: Reference | None = None,
     reset: Callable[[], object] | None = None,
     widen: bool = True,
@@ -36,8 +37,8 @@ def gradcheck(
         integer input. Without it, PyTorch, JAX or Paddle differentiates its own tensors.
     wrt: the positions or names to check. By default, the inputs that are marked for gradients, or
         all floating-point ones if none is, and a module's trainable parameters.
-    require: a pass that could not have seen this relative error in the whole gradient is
-        inconclusive.
+    require: a pass whose `resolution.norm` is coarser than this is inconclusive.
+    accept: a relative error that is known and allowed, as in an iterative solver's gradient.
     reference: a plain implementation to compare with, in place of finite differences. On plain
         arrays, its forward and backward as a pair.
     reset: puts other state back, before each call and at the end.
@@ -52,6 +53,7 @@ def gradcheck(
         kwargs=kwargs,
         wrt=wrt,
         require=require,
+        accept=accept,
         reference=reference,
         reset=reset,
         widen=widen,

@@ -1,10 +1,11 @@
 """What a check may be told, whether it is of a function, an operator or a net."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ...kernels import errors
+from .report import InputReport, Verdict
 
 UserFunction = Callable[..., Any]
 Reference = UserFunction | tuple[UserFunction, UserFunction]
@@ -21,6 +22,7 @@ class Options:
     kwargs: Mapping[str, Any] | None = None
     wrt: Choice | Sequence[Choice] | None = None
     require: float | None = None
+    accept: float | None = None
     reference: Reference | None = None
     reset: Callable[[], object] | None = None
     widen: bool = True
@@ -32,3 +34,18 @@ class Options:
         kwargs, require = self.kwargs, self.require
         errors.require(kwargs is None or isinstance(kwargs, Mapping), "kwargs must be a dict")
         errors.require(require is None or require > 0, f"require must be above 0, but is {require}")
+        accept = self.accept
+        errors.require(accept is None or 0 <= accept < 1, f"accept must be in [0, 1), not {accept}")
+
+    def applied_to(self, report: InputReport) -> InputReport:
+        """A pass says what it accepted, and is no pass if it is coarser than required."""
+        if report.verdict != Verdict.PASS or not report.resolution:
+            return report
+        if self.accept:
+            note = f"a relative error of {self.accept:g} was accepted"
+            report = replace(report, notes=(*report.notes, note))
+        seen = report.resolution and report.resolution.norm
+        if self.require and seen and seen > self.require:
+            reason = f"the resolution is {seen:.1e}, coarser than the required {self.require:.1e}"
+            return replace(report, verdict=Verdict.INCONCLUSIVE, reason=reason)
+        return report

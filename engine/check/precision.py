@@ -1,7 +1,7 @@
 """Floating-point types, and which of their values are numbers."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -14,17 +14,20 @@ class Precision:
 
     name: str
     eps: float
+    tiny: float
+    """The least magnitude that it is sure to hold. GPUs flush float32 subnormals to zero."""
 
     @classmethod
     def coarsest(cls, arrays: Sequence[Array]) -> "Precision":
         types = [array.dtype for array in arrays if is_float(array)] or [np.dtype(np.float64)]
         narrowest = min(types, key=lambda dtype: dtype.itemsize)
-        return cls(narrowest.name, max(float(np.finfo(narrowest).eps), DOUBLE.eps))
+        return {2: HALF, 4: SINGLE}.get(narrowest.itemsize) or replace(DOUBLE, name=narrowest.name)
 
 
-BFLOAT16 = Precision("bfloat16", 2.0**-7)
-SINGLE = Precision("float32", 2.0**-23)
-DOUBLE = Precision("float64", 2.0**-52)
+BFLOAT16 = Precision("bfloat16", 2.0**-7, 2.0**-126)
+HALF = Precision("float16", 2.0**-10, 2.0**-24)
+SINGLE = Precision("float32", 2.0**-23, 2.0**-126)
+DOUBLE = Precision("float64", 2.0**-52, 2.0**-1022)
 
 
 def is_float(array: Array) -> bool:

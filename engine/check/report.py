@@ -1,5 +1,6 @@
 """What a check found, as plain data."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from enum import StrEnum
@@ -28,12 +29,28 @@ class Resolution:
     """The smallest relative errors that the run would have seen."""
 
     factor: float
-    """In the whole gradient."""
+    """As a factor on the whole gradient."""
     element: float
     """In one element of typical size."""
+    norm: float
+    """Of any pattern, relative to the gradient's norm, at the given point. Infinite if unknown."""
 
     def __str__(self) -> str:
-        return f"{self.factor:.1e} in the whole gradient, {self.element:.1e} in one element"
+        norm = f"{self.norm:.1e} in norm" if self.norm < math.inf else "none in norm"
+        return f"{norm}, {self.factor:.1e} as a factor, {self.element:.1e} in one element"
+
+
+@dataclass(frozen=True)
+class Region:
+    """Elements that `Resolution.norm` does not cover."""
+
+    count: int
+    total: int
+    where: str
+    """The box around them."""
+
+    def __str__(self) -> str:
+        return f"{self.count:,} of {self.total:,}, within {self.where}"
 
 
 @dataclass(frozen=True)
@@ -94,7 +111,7 @@ class InputReport:
     name: str
     shape: Index
     dtype: str
-    """The type that really ran."""
+    """The type that the verdict is on."""
     verdict: Verdict
     reason: str = ""
     """Why it failed or was inconclusive."""
@@ -106,6 +123,14 @@ class InputReport:
     forward_calls: int = 0
     witness: Witness | None = None
     diagnosis: Diagnosis | None = None
+    unmoved: Region | None = None
+    """The elements that are NaN, infinite or masks, or have no finite gradient."""
+    unweighted: Region | None = None
+    """The outputs that are not numbers, or that had no clear slope at any step."""
+
+    def omissions(self) -> list[str]:
+        regions = {"elements never moved": self.unmoved, "outputs given no dy": self.unweighted}
+        return [f"{what}: {region}" for what, region in regions.items() if region]
 
     def __str__(self) -> str:
         details = [self.reason] if self.reason else []
@@ -115,6 +140,7 @@ class InputReport:
             details += self.diagnosis.lines()
         if self.resolution:
             details.append(f"resolution: {self.resolution}")
+        details += self.omissions()
         details += (f"note: {note}" for note in self.notes)
         return "\n  ".join(
             [f"{self.name} {list(self.shape)} {self.dtype}: {self.verdict}", *details]

@@ -79,7 +79,7 @@ class Allowance:
             is_scaled=not scaled.count,
             is_zero=norm(exact.reshape(-1)) <= 1e-6 * norm(allowed.reshape(-1)),
             resolution=Resolution(
-                limit + abs(factor), ratio(quantile(allowed.reshape(-1), 0.5), typical)
+                limit + abs(factor), ratio(quantile(allowed.reshape(-1), 0.5), typical), 0
             ),
             abs_error=float(abs(error).max()),
             rel_error=ratio(float(abs(error).max()), float(abs(exact).max())),

@@ -9,10 +9,10 @@ import numpy as np
 
 from ....kernels.arrays import module_of
 from ....kernels.errors import located, printable, require, user_code
+from ..numeric.method import check_arrays
 from ..options import Options, UserFunction
 from ..report import Contract, InputReport, Report, Verdict
 from . import trees
-from .differences import by_differences
 from .function import Function
 from .function_contracts import FunctionContracts
 from .reference import Comparison
@@ -88,7 +88,7 @@ class FunctionCheck:
         if comparison and comparison.gradients:
             reports = comparison.reports(options)
         else:
-            reports = by_differences(function, self.seed, options.require, options.widen)
+            reports = self._by_differences(function)
             unchecked += ["gradients against the reference"] if comparison else []
         reports = [_placed(function, k, report) for k, report in zip(function.wrt, reports)]
 
@@ -102,6 +102,19 @@ class FunctionCheck:
             unchecked.append("contracts")
         whole = Report.of(reports, function.calls).under(contracts)
         return replace(whole, unchecked=(*unchecked, *NEVER_CHECKED))
+
+    def _by_differences(self, function: Function) -> list[InputReport]:
+        report = check_arrays(
+            function.forward,
+            function.inputs,
+            function.backward,
+            self.seed,
+            self.options,
+            names=function.names,
+            wrt=function.wrt,
+            precision=function.carried,
+        )
+        return list(report.inputs)
 
     def _comparison(self, function: Function) -> Comparison | None:
         if self.options.reference is None:

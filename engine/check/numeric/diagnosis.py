@@ -6,6 +6,7 @@ Every statement is a hypothesis that was tested with more probes. One that fails
 import itertools
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -13,9 +14,8 @@ from ....kernels.arrays import Array, to_host
 from ..reductions import count, dot, norm, ratio, thinned
 from ..report import Diagnosis, ErrorMap
 from . import directions
+from .confirm import Fault
 from .probe import Comparison, measure, slopes_along
-from .subject import Site
-from .witness import Fault
 
 SAMPLED = 12
 CELLS = 16
@@ -42,11 +42,11 @@ class _Inquiry:
         self.fault, self.witness = fault, fault.witness()
         position = self.witness.input
         alone = len(fault.site.positions) == 1
-        self.site = fault.site if alone else Site(fault.site.point, [position])
+        self.site = fault.site if alone else replace(fault.site, positions=[position])
         self.xp, self.shape = self.site.xp, self.site.arrays[0].shape
         self.element = int(np.ravel_multi_index(self.witness.index, self.shape or ()))
         # What takes many elements to see shows best when their errors add up.
-        draw = directions.broad if self.witness.count == 1 else directions.uphill
+        draw = directions.level if self.witness.count == 1 else directions.uphill
         self.direction = draw(self.site, rng)
         reach = float(abs(self.direction[self.element]))
         self.error = abs(fault.analytic - fault.numeric) * reach
@@ -69,7 +69,7 @@ class _Inquiry:
 
     def _probe(self, elements: Array) -> Comparison:
         part = directions.only(self.direction, self.site, elements)
-        return measure(self.site, part, self.fault.step, self.fault.noise)
+        return measure(self.site, part, self.fault.step)
 
     def _is_clean(self, found: Comparison) -> bool:
         """It agrees, and would not have if it held an error like the witness's."""
@@ -139,19 +139,19 @@ class _Inquiry:
         if clearest.significance < 3 or not abs(clearest.numeric) > clearest.tolerance:
             return None
         factor = clearest.analytic / clearest.numeric
-        blur = ratio(clearest.tolerance, abs(clearest.numeric))
+        uncertainty = ratio(clearest.tolerance, abs(clearest.numeric))
         evidence = [found for found in evidence if found.disagrees]
         for found in evidence:
-            slack = (found.tolerance + blur * abs(found.numeric)) * max(1, abs(factor))
+            slack = (found.tolerance + uncertainty * abs(found.numeric)) * max(1, abs(factor))
             if abs(found.analytic - factor * found.numeric) > slack:
                 return None
         if factor == 0:
             return "the gradient is left at zero"
-        if abs(factor + 1) < max(blur, 1e-6):
+        if abs(factor + 1) < max(uncertainty, 1e-6):
             return "the sign is flipped"
         if elements == 1:  # any wrong number is some multiple of the right one
             return None
-        digits = max(2, min(6, round(-math.log10(max(blur, 1e-6)))))
+        digits = max(2, min(6, round(-math.log10(max(uncertainty, 1e-6)))))
         return f"a constant factor: it is {factor:.{digits + 1}g} times the right gradient"
 
     def _error_map(self, region: Array) -> ErrorMap:
@@ -169,7 +169,7 @@ class _Inquiry:
             found = self._probe(suspects)
             if found.disagrees:
                 return min(1.0, ratio(abs(found.residual), found.size))
-            return 0.0 if self._is_clean(found) or found.blur < 1e-3 else None
+            return 0.0 if self._is_clean(found) or found.relative_tolerance < 1e-3 else None
 
         cells = tuple(
             tuple(cell(r, c) for c in itertools.pairwise(column_edges))

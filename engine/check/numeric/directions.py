@@ -1,10 +1,21 @@
-"""Directions to move in. Each kind sees something that the others cannot."""
+"""Directions to move in, and groups of elements to move. Each sees what the others cannot."""
+
+import math
+from collections.abc import Iterator
 
 import numpy as np
 
 from ....kernels.arrays import Array
+from ..reductions import quantile
 from ..weights import random_weights, weights_from_bytes
 from .subject import Site
+
+LEAST_MOVE = 8
+"""A level direction is at least this times √eps of an element, or rounding would undo the step."""
+SMALL_GROUP, LARGE_GROUP = 1 / 16, 1 / 64
+"""The shares that count as smallest and largest. A clamp or an overflow touches fewer elements."""
+LAST_BLOCK = 16
+"""The end of an axis that a remainder loop handles: a sixteenth, and at most this many."""
 
 
 def relative(site: Site, rng: np.random.Generator) -> Array:
@@ -12,8 +23,8 @@ def relative(site: Site, rng: np.random.Generator) -> Array:
     return _sized(site, random_weights(rng, site.x.size, site.x), site.size)
 
 
-def broad(site: Site, rng: np.random.Generator) -> Array:
-    """At least at the tensor's scale, so that zeros and tiny elements count too."""
+def level(site: Site, rng: np.random.Generator) -> Array:
+    """Every element by about the tensor's scale, so that an error counts wherever it is."""
     return _sized(site, random_weights(rng, site.x.size, site.x), reach(site))
 
 
@@ -31,22 +42,25 @@ def tied(site: Site, rng: np.random.Generator) -> Array:
 
 def uphill(site: Site, rng: np.random.Generator) -> Array:
     """With the gradient's signs: a wrong factor adds up over elements faster than noise does."""
-    direction = broad(site, rng)
-    return site.xp.where(direction * site.gradient < 0, -direction, direction)
+    direction = abs(level(site, rng))
+    return site.xp.where(site.gradient < 0, -direction, direction)
 
 
-def jitter(site: Site, rng: np.random.Generator) -> Array:
-    """To a generic point: breaks ties and lifts zeros, but changes no sign."""
-    amounts = site.xp.asarray(rng.uniform(-1, 1, site.x.size))
-    zero = site.x == 0
-    lifted = (0.5 + abs(amounts) / 2) * reach(site)
-    return site.xp.where(zero, lifted, amounts * site.size)
+def shift(site: Site, _: np.random.Generator) -> Array:
+    """All ones, which a subtracted mean cancels. It keeps the elements in their order."""
+    return _sized(site, site.xp.ones(site.x.size), max(site.scales))
+
+
+def stretch(site: Site, _: np.random.Generator) -> Array:
+    """Along x itself, which a division by a norm cancels. It keeps their order too."""
+    return _sized(site, site.x.copy(), 1.0)
 
 
 def reach(site: Site) -> Array:
-    """How far a broad step of 1 moves each element."""
-    pieces = [site.xp.full(x.size, scale) for x, scale in zip(site.arrays, site.scales)]
-    return site.xp.maximum(site.size, site.xp.concatenate(pieces))
+    """How far a level step of 1 moves each element."""
+    scales = [site.xp.full(x.size, scale) for x, scale in zip(site.arrays, site.scales)]
+    least = site.size * (LEAST_MOVE * math.sqrt(site.point.precision.eps))
+    return site.xp.maximum(least, site.xp.concatenate(scales))
 
 
 def only(direction: Array, site: Site, elements: Array) -> Array:
@@ -55,7 +69,21 @@ def only(direction: Array, site: Site, elements: Array) -> Array:
     return part
 
 
-def _sized(site: Site, weights: Array, sizes: Array) -> Array:
+def groups(site: Site) -> Iterator[Array]:
+    """Masks of the elements where kernels take another branch."""
+    magnitude = abs(site.gradient)
+    yield magnitude == 0
+    for values in magnitude, site.size:
+        yield (values <= quantile(values, SMALL_GROUP)) & (magnitude > 0)
+        yield values >= quantile(values, 1 - LARGE_GROUP)
+    shape = site.arrays[0].shape
+    for axis, length in enumerate(shape):
+        last = site.xp.zeros(shape, bool)
+        last.swapaxes(0, axis)[-min(LAST_BLOCK, math.ceil(length / LAST_BLOCK)) :] = length > 1
+        yield last.reshape(-1)
+
+
+def _sized(site: Site, weights: Array, sizes: Array | float) -> Array:
     weights *= sizes
     weights[site.frozen] = 0
     return weights

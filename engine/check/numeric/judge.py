@@ -1,40 +1,50 @@
-"""Verdicts on the inputs of a function at a point."""
+"""Verdicts on the inputs of a function at a point, in the type that runs there."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from ....kernels.arrays import Array, to_host
+from ..options import Options
+from ..precision import DOUBLE, Precision
 from ..reductions import count, ratio
-from ..report import InputReport, Verdict
+from ..report import InputReport, Region, Verdict
 from . import directions
+from .confirm import Fault
 from .diagnosis import diagnose
 from .ladder import natural_step
-from .singular import kink_fault
-from .subject import Point, Site
-from .survey import COARSEST, Survey, nearby, survey
-from .witness import Fault
+from .probe import SHARP
+from .singular import kink_fault, nearby
+from .subject import Point, Site, spans
+from .survey import COARSEST, GOAL, Survey
 
-GOAL = 1e-4
+FINEST = 2e-7
+"""A relative error below this is never a fault: one float32 constant would explain it."""
 NEARBY = "checked at a nearby point"
+
+
+@dataclass(frozen=True)
+class Judgement:
+    report: InputReport
+    fault: Fault | None = None
+    is_smooth: bool = True
 
 
 @dataclass(frozen=True)
 class Judge:
     point: Point
     names: Sequence[str]
-    require: float | None
-    rough: list[int] = field(default_factory=list, init=False)
-    """The inputs so far that had kinks at the point."""
-
-    @property
-    def goal(self) -> float:
-        return min(GOAL, self.require or GOAL)
+    wrt: Sequence[int]
+    seed: int
+    options: Options
+    shipped: Precision
+    """The type that the user gave, which bounds how exact a right gradient is."""
 
     def blank(self, position: int, verdict: Verdict, reason: str = "") -> InputReport:
         shape = self.point.inputs[position].shape
-        return InputReport(self.names[position], shape, self.point.precision.name, verdict, reason)
+        return InputReport(self.names[position], shape, self.shipped.name, verdict, reason)
 
     def malformed(self, position: int) -> InputReport | None:
         """A failure that shows without any probing."""
@@ -49,62 +59,90 @@ class Judge:
             return None
         return self.blank(position, Verdict.FAIL, reason)
 
-    def alone(self, position: int) -> InputReport:
+    def alone(self, position: int, brief: bool = False) -> Judgement:
         """Check one input, at the point itself and, if that is rough, at a generic one too."""
-        if not self.point.inputs[position].size:
-            return replace(self.blank(position, Verdict.PASS), notes=("it has no elements",))
-        rng = self._rng(position)
-        here = survey(Site(self.point, [position]), rng, self.goal)
-        if not here.fault and not here.settled:
-            self.rough.append(position)
-            here.fault = kink_fault(here.site, rng)
-        notes = _notes(here)
-        if not here.fault and not here.settled and (site := nearby(here.site, rng)):
-            there = survey(site, rng, self.goal)
-            if there.fault:
-                return self._conclude(position, there, rng, [*notes, f"found when {NEARBY}"])
-            notes.append(f"also {NEARBY}")
-            here = min(here, there, key=lambda s: (len(s.doubts), s.resolution.factor))
-        return self._conclude(position, here, rng, notes)
+        here = self._survey(self._site([position]))
+        here.scan(directions.relative)
+        if brief:
+            here.scan(directions.level)
+        else:
+            here.bound()
+        here.scan(directions.tied)
+        if not brief and not (here.is_flat and self.point.precision == DOUBLE):
+            if here.norm > GOAL or here.doubt:
+                here.look_for_patterns()
+            here.look_at_groups()
+        if brief or here.fault or here.is_flat or (here.is_smooth and not here.doubt):
+            return self._conclude(here, here)
+        if fault := kink_fault(here.site, here.rng):
+            return Judgement(self._failure(fault), fault)
+        if (site := nearby(here.site, here.rng)) is None:
+            return replace(self._conclude(here, here), is_smooth=False)
+        there = self._survey(site, stream=1)
+        for draw in directions.relative, directions.level, directions.tied:
+            there.scan(draw)
+        if there.factor > GOAL or there.doubt:
+            there.look_for_patterns()
+        best = min(here, there, key=lambda s: (not s.fault, s.doubt, s.resolution.factor))
+        note = f"found when {NEARBY}" if there.fault else f"also {NEARBY}"
+        return replace(self._conclude(here, best, note), is_smooth=False)
 
-    def together(self, positions: Sequence[int]) -> InputReport:
+    def together(self, positions: Sequence[int], brief: bool = False) -> Judgement:
         """Check all inputs at once. The report is on them all, or on the one found wrong."""
-        rng = self._rng(len(self.names))
-        given = Site(self.point, positions)
-        site = nearby(given, rng) or given
+        given = self._site(positions)
+        site = nearby(given, self._rng(2)) or given
         # Among millions of kinks, only a short step crosses none.
-        step = natural_step(site) ** 1.5
-        result = survey(site, rng, self.goal, (directions.broad, directions.broad), step)
-        notes = _notes(result) + ([] if site is given else [NEARBY])
-        report = self._conclude(positions[0], result, rng, notes)
-        return report if result.fault else replace(report, name="all inputs", shape=site.x.shape)
+        survey = self._survey(site, step=natural_step(site) ** 1.5)
+        survey.bound()
+        if not brief and (survey.factor > SHARP or survey.doubt):
+            survey.look_for_patterns()
+        found = self._conclude(survey, survey, *([] if site is given else [NEARBY]))
+        if found.fault:
+            return found
+        return Judgement(replace(found.report, name="all inputs", shape=site.x.shape))
 
-    def across_ties(self) -> InputReport | None:
+    def across_ties(self, positions: Sequence[int]) -> InputReport | None:
         """A failure at ties between inputs, as in maximum(a, b), which no one input shows."""
-        if len(self.rough) < 2:
-            return None
-        rng = self._rng(len(self.names))
-        fault = survey(Site(self.point, self.rough), rng, math.inf, [directions.tied]).fault
-        return self._failure(fault, rng) if fault else None
+        survey = self._survey(self._site(positions))
+        survey.scan(directions.tied)
+        return survey.fault and self._failure(survey.fault)
 
-    def _rng(self, stream: int) -> np.random.Generator:
-        return np.random.default_rng([self.point.subject.seed, 0xD2, stream])
+    def _site(self, positions: Sequence[int]) -> Site:
+        backward_error = max(FINEST, 2 * self.shipped.eps)
+        return Site(self.point, positions, self.shipped, backward_error, self.options.accept or 0.0)
 
-    def _conclude(
-        self, position: int, result: Survey, rng: np.random.Generator, notes: Sequence[str]
-    ) -> InputReport:
-        if result.fault:
-            return replace(self._failure(result.fault, rng), notes=tuple(notes))
-        reason = "" if result.is_flat else self._shortfall(result)
-        return replace(
-            self.blank(position, Verdict.INCONCLUSIVE if reason else Verdict.PASS, reason),
-            max_abs_error=result.abs_error,
-            max_rel_error=result.rel_error,
-            resolution=result.resolution if result.factor < 1 else None,
-            notes=tuple(notes),
+    def _rng(self, *stream: int) -> np.random.Generator:
+        return np.random.default_rng([self.seed, 0xD2, *stream])
+
+    def _survey(self, site: Site, stream: int = 0, step: float = 0.0) -> Survey:
+        others = [k for k in self.wrt if k not in site.positions]
+        return Survey(site, others, self._rng(stream, len(others), site.positions[0]), step)
+
+    def _conclude(self, here: Survey, best: Survey, *notes: str) -> Judgement:
+        """`norm` is what was seen `here`. The rest comes from the `best` survey."""
+        if best.fault:
+            return Judgement(replace(self._failure(best.fault), notes=notes), best.fault)
+        site, point = here.site, here.site.point
+        reason = "" if here.is_flat else self._shortfall(best)
+        unmoved, unweighted = (
+            ~site.ordinary,
+            here.unweighted & (here.norm < math.inf or not here.is_flat),
         )
+        unmoved[site.frozen] = unweighted[point.left_out] = True
+        outputs = [f"output {k}" for k, y in enumerate(point.outputs) if y.dtype.kind == "f"]
+        resolution = replace(best.resolution, norm=here.resolution.norm)
+        report = replace(
+            self.blank(site.positions[0], Verdict.INCONCLUSIVE if reason else Verdict.PASS, reason),
+            max_abs_error=best.abs_error,
+            max_rel_error=best.rel_error,
+            resolution=resolution if best.factor < 1 else None,
+            notes=(*_notes(here, best), *notes),
+            unmoved=_region(unmoved, site.arrays, [self.names[k] for k in site.positions]),
+            unweighted=_region(unweighted, point.floats, outputs),
+        )
+        return Judgement(report)
 
-    def _failure(self, fault: Fault, rng: np.random.Generator) -> InputReport:
+    def _failure(self, fault: Fault) -> InputReport:
         witness = fault.witness()
         error = abs(witness.analytic - witness.numeric)
         return replace(
@@ -112,44 +150,41 @@ class Judge:
             max_abs_error=error,
             max_rel_error=ratio(error, max(abs(witness.analytic), abs(witness.numeric))),
             witness=witness,
-            diagnosis=diagnose(fault, rng),
+            diagnosis=diagnose(fault, self._rng(3)),
         )
 
-    def _shortfall(self, result: Survey) -> str:
+    def _shortfall(self, survey: Survey) -> str:
         """Why a survey that found no fault is still not a pass; empty if it is one."""
-        factor = result.resolution.factor
-        if len(result.doubts) > 1 and factor > 10 * GOAL:
-            return (
-                f"the gradient is off by up to {max(result.doubts):.1e} along some directions, "
-                "but not repeatably: backward may be noisy"
-            )
-        if not count(result.site.gradient):
-            return "the gradient is zero, which fits short steps but perhaps not long ones"
-        if factor > COARSEST:
+        if survey.doubt > SHARP:
+            return f"gradient and slope differ by up to {survey.doubt:.1e}, which could be neither confirmed nor explained"
+        if not count(survey.site.gradient):
+            return "the gradient is zero, but no step showed clearly that the slope is"
+        if survey.resolution.factor > COARSEST + 4 * survey.site.accept:
             return "the function is too rough or too coarsely rounded here to show a 10% error"
-        if self.require is not None and factor > self.require:
-            return f"the resolution is {factor:.1e}, coarser than the required {self.require:.1e}"
         return ""
 
 
-def _notes(result: Survey) -> list[str]:
-    site = result.site
-    left_out = {
-        "elements that are not finite or are masks": count(~site.ordinary),
-        "outputs that are not finite or are masks": site.point.left_out.size,
-        "elements with no finite gradient, where the function is not smooth": (
-            0 if result.fault else site.non_finite.size
-        ),
-    }
-    notes = [f"left out {what}: {number:,}" for what, number in left_out.items() if number]
-    if result.is_flat and not result.fault:
-        notes.append("the gradient is zero, and so is the slope")
-    elif result.hidden_rounding:
-        notes.append(
-            f"forward rounds to about {result.hidden_rounding:.0e} inside, more than "
-            f"{site.point.precision.name} does (a narrower type, TF32 or cancellation)"
-        )
-    elif result.rough >= 1e-3:
-        share = round(100 * result.rough, 0 if result.rough > 0.1 else 1)
-        notes.append(f"about {share:g}% of the outputs that move meet a kink or a jump")
-    return notes
+def _notes(here: Survey, best: Survey) -> list[str]:
+    if here.is_flat and best.factor >= 1:
+        if count(here.site.gradient):
+            return ["the gradient and the slope are both lost in the outputs' rounding"]
+        return ["the gradient is zero, and no slope shows in the outputs"]
+    if here.hidden_rounding:
+        return [
+            f"the outputs are rough at {here.hidden_rounding:.0e} of their size, more than "
+            f"{here.site.point.precision.name} explains; a narrower type inside, TF32, "
+            "cancellation or many kinks would do that"
+        ]
+    return []
+
+
+def _region(mask: Array, arrays: Sequence[Array], names: Sequence[str]) -> Region | None:
+    """The box around the marked elements of each array."""
+    boxes = []
+    for name, array, span in zip(names, arrays, spans(arrays)) if count(mask) else ():
+        if count(mask[span]):
+            marked = to_host(mask[span]).reshape(array.shape)
+            ends = [(int(k.min()), int(k.max())) for k in np.nonzero(marked)] if marked.ndim else []
+            box = ", ".join(f"{a}" if a == b else f"{a}:{b + 1}" for a, b in ends)
+            boxes.append(f"{name}[{box}]" if ends else name)
+    return Region(count(mask), mask.size, ", ".join(boxes)) if boxes else None

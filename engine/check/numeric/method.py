@@ -1,4 +1,4 @@
-"""Check a backward against its forward, for any function of arrays."""
+"""Check a backward against its forward, for any function of arrays, in the type that it is given."""
 
 import warnings
 from collections.abc import Sequence
@@ -7,17 +7,26 @@ from dataclasses import replace
 
 import numpy as np
 
-from ....kernels import errors
-from ....kernels.arrays import Array, module_of
+from ....kernels.arrays import Array
 from ....kernels.errors import InputError, UserCodeError
 from ..closeness import Difference
-from ..precision import Precision, is_float
-from ..reductions import count, norm, ratio
-from ..report import InputReport, Report, Verdict
-from .judge import Judge
+from ..options import Options
+from ..precision import DOUBLE, Precision, is_float, widened
+from ..reductions import count, norm
+from ..report import InputReport, Report, Resolution, Verdict
+from .confirm import Fault
+from .judge import Judge, Judgement
+from .probe import DECISIVE, SHARP
 from .subject import Backward, Forward, Point, Subject, flatten
+from .survey import COARSEST
 
 UNREPEATABLE = "forward is random or keeps state: two calls on the same inputs differ"
+SAME_OUTPUTS = 8
+"""Two runs of one function are this many machine epsilons apart, or else 0.1%, at most."""
+SAME_CODE = 100
+"""Results this many machine epsilons from those in float64 come from the same formula."""
+REPEATS = 6
+"""Before a failure stands. Two calls of a random forward can agree by luck."""
 
 
 def check_arrays(
@@ -25,76 +34,71 @@ def check_arrays(
     inputs: Sequence[Array],
     backward: Backward,
     seed: int = 0,
+    options: Options | None = None,
     *,
     names: Sequence[str] | None = None,
     wrt: Sequence[int] | None = None,
-    widen: bool = True,
     precision: Precision | None = None,
     joint: bool = False,
-    require: float | None = None,
 ) -> Report:
     """Check two functions that take arrays and return lists of arrays.
 
     `backward` gets one dy per output, and zeros for an output that is not floating-point.
 
     wrt: the positions to check; by default every floating-point input.
-    widen: whether narrower inputs may be run in float64, which judges the formula more sharply.
     precision: the real type of arrays that only carry it, such as bfloat16 in float32. The two
-        functions round what they get. It rules out `widen`.
+        functions round what they get.
     joint: move all inputs together, at a slightly jittered point, so that the number of calls
         does not grow with theirs. The report has one entry: all inputs, or the one found wrong.
     """
     names = names or [f"input {position}" for position in range(len(inputs))]
-    for name, array in zip(names, inputs):
-        errors.require(array.dtype.kind != "c", f"{name} is complex; only real inputs work")
-    errors.require(seed >= 0, f"the seed must not be negative, but is {seed}")
-    errors.require(require is None or require > 0, f"require must be above 0, but is {require}")
-    positions = [k for k in (range(len(inputs)) if wrt is None else wrt) if is_float(inputs[k])]
-    if not positions:
+    wrt = [k for k in (range(len(inputs)) if wrt is None else wrt) if is_float(inputs[k])]
+    if not wrt:
         return Report.of([])
-
-    declared = precision or Precision.coarsest(inputs)
-    subject = Subject(forward, backward, seed, declared)
+    subject, options = Subject(forward, backward), options or Options()
     # Probes leave domains and overflow by design.
     with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
-        given = Judge(Point(subject, inputs, declared), names, require)
-        reports = _reports(given, positions, widen and precision is None, joint)
-    return Report.of(reports, subject.calls)
+        point = Point.at(subject, inputs, seed, precision)
+        reports = _reports(Judge(point, names, wrt, seed, options, point.precision), joint)
+    return Report.of(map(options.applied_to, reports), subject.calls)
 
 
-def _reports(given: Judge, positions: Sequence[int], widen: bool, joint: bool) -> list[InputReport]:
-    point = given.point
-    point.subject.precision = point.precision
-    malformed = {k: report for k in positions if (report := given.malformed(k))}
-    if joint and malformed:
-        return list(malformed.values())
-    pending = [k for k in positions if k not in malformed]
+def _reports(given: Judge, joint: bool) -> list[InputReport]:
+    point, positions = given.point, given.wrt
+    known = {k: report for k in positions if (report := given.malformed(k))}
+    if joint and known:
+        return list(known.values())
+    pending = [k for k in positions if k not in known and point.inputs[k].size]
     if not (obstacle := _obstacle(point, pending)):
-        wide = _widened(given, pending) if widen else None
+        given = replace(given, wrt=pending)
+        wide = _widened(given)
         if joint:
-            report = (wide or given).together(pending)
-            found = {pending[0]: replace(report, forward_calls=point.subject.calls)}
+            found = {pending[0]: _in_both_types(given, wide, pending, joint).report}
         else:
-            found = _one_by_one(given, wide, pending)
-        # State can drift slowly, and two random calls can agree by luck.
+            found = _one_by_one(given, wide)
+        # State can drift slowly.
         passed = all(report.verdict == Verdict.PASS for report in found.values())
-        if all(_repeats_itself(point) for _ in range(1 if passed else 6)):
-            reports = found | malformed
-            return [reports[k] for k in positions if k in reports]
+        if all(_repeats_itself(point) for _ in range(1 if passed else REPEATS)):
+            if joint:
+                return [replace(found[pending[0]], forward_calls=point.subject.calls)]
+            empty = {k: given.blank(k, Verdict.PASS) for k in positions}
+            empty = {
+                k: replace(report, notes=("it has no elements",)) for k, report in empty.items()
+            }
+            return list((empty | found | known).values())
         obstacle = UNREPEATABLE
-    return [malformed.get(k) or given.blank(k, Verdict.INCONCLUSIVE, obstacle) for k in positions]
+    return [known.get(k) or given.blank(k, Verdict.INCONCLUSIVE, obstacle) for k in positions]
 
 
-def _one_by_one(
-    given: Judge, wide: Judge | None, positions: Sequence[int]
-) -> dict[int, InputReport]:
-    subject, reports = given.point.subject, {}
-    for position in positions:
+def _one_by_one(given: Judge, wide: Judge | None) -> dict[int, InputReport]:
+    subject, reports, rough = given.point.subject, {}, []
+    for position in given.wrt:
         before = subject.calls
-        report = _in_both_types(given, wide, position) if wide else given.alone(position)
-        reports[position] = replace(report, forward_calls=subject.calls - before)
+        found = _in_both_types(given, wide, [position], joint=False)
+        reports[position] = replace(found.report, forward_calls=subject.calls - before)
+        rough += [] if found.is_smooth else [position]
     sound = all(report.verdict != Verdict.FAIL for report in reports.values())
-    if sound and (failure := (wide or given).across_ties()) and failure.witness:
+    if sound and len(rough) > 1 and (failure := given.across_ties(rough)) and failure.witness:
         blamed = failure.witness.input
         reports[blamed] = replace(failure, forward_calls=reports[blamed].forward_calls)
     return reports
@@ -102,49 +106,77 @@ def _one_by_one(
 
 def _obstacle(point: Point, positions: Sequence[int]) -> str:
     """Why finite differences can say nothing here; empty if they can."""
-    if not any(point.inputs[position].size for position in positions):
+    if not positions:
         return "there are no elements to check"
     if point.y.size and not count(point.dy):
-        return "no output is finite"
+        return "every output is NaN, infinite or a mask"
     return "" if _repeats_itself(point) else UNREPEATABLE
 
 
 def _repeats_itself(point: Point) -> bool:
     """Sums in varying order may differ by rounding, which the probes measure as noise."""
-    again = point.flat(point.subject.forward(point.copies()))
-    point.subject.last_point = point
-    limit = max(1e-3, 8 * point.precision.eps)
-    return again is not None and Difference(again, point.y).relative <= limit
+    return _gives_the_same(point, point.flat(point.subject.forward(point.inputs)))
 
 
-def _widened(given: Judge, positions: Sequence[int]) -> Judge | None:
-    """The same function in float64, if it is narrower and really runs in float64."""
+def _gives_the_same(point: Point, y: Array | None) -> bool:
+    limit = max(SHARP, SAME_OUTPUTS * point.precision.eps)
+    return y is not None and Difference(y, point.y).relative <= limit
+
+
+def _widened(given: Judge) -> Judge | None:
+    """The same function in float64, if it is narrower, runs there, and is the same there."""
     point = given.point
-    if not any(is_float(x) and x.dtype.itemsize < 8 for x in point.inputs):
-        return None
-    inputs = [x.astype(np.float64) if is_float(x) else x for x in point.inputs]
-    with suppress(UserCodeError, InputError):
-        double = Precision.coarsest(inputs)
-        wide = replace(given, point=Point(point.subject, inputs, double))
-        same = wide.point.precision == double and wide.point.y.size == point.y.size
-        if same and not any(map(wide.malformed, positions)):
-            return wide
+    is_narrow = Precision.coarsest(point.inputs).eps > DOUBLE.eps
+    if given.options.widen and is_narrow and not point.carried:
+        with suppress(UserCodeError, InputError):
+            there = Point.at(point.subject, widened(point.inputs), point.dy, None)
+            y = point.flat(there.outputs)
+            if there.precision == DOUBLE and _gives_the_same(point, y):
+                wide = replace(given, point=replace(there, y=y, left_out=point.left_out))
+                return None if any(map(wide.malformed, given.wrt)) else wide
     return None
 
 
-def _in_both_types(given: Judge, wide: Judge, position: int) -> InputReport:
-    """Judge the formula in float64, and the accuracy of the given type apart."""
-    report = wide.alone(position)
-    if report.verdict == Verdict.FAIL:
-        return report
-    narrow, exact = (flatten([judge.point.gradients[position]]) for judge in (given, wide))
-    known = module_of(exact).isfinite(exact)
-    error = ratio(norm((narrow - exact)[known]), norm(exact[known]))
-    precision = given.point.precision
-    if error > min(100 * precision.eps, 0.01) or report.verdict != Verdict.PASS:
-        # The narrow type may run other code, or overflow.
-        as_given = given.alone(position)
-        if as_given.verdict == Verdict.FAIL or (as_given.verdict == Verdict.PASS != report.verdict):
-            return as_given
-    note = f"the {precision.name} gradient is within {error:.1e} of the float64 one"
-    return replace(report, notes=(*report.notes, note))
+def _in_both_types(
+    given: Judge, wide: Judge | None, positions: Sequence[int], joint: bool
+) -> Judgement:
+    """The verdict in the given type, which float64 may sharpen but never overrule."""
+
+    def judged(judge: Judge, brief: bool = False) -> Judgement:
+        return judge.together(positions, brief) if joint else judge.alone(positions[0], brief)
+
+    if wide is None:
+        return judged(given)
+    narrow, exact = (flatten([j.point.gradients[k] for k in positions]) for j in (given, wide))
+    gradients, outputs = Difference(narrow, exact), Difference(given.point.y, wide.point.y)
+    gap = max(gradients.relative, outputs.relative)
+    in_float64 = judged(wide)
+    evidence = in_float64.report
+    if in_float64.fault and _is_shared(in_float64.fault, gradients, outputs):
+        found = replace(evidence, notes=(*evidence.notes, _SHARED.format(given.shipped.name)))
+        return replace(in_float64, report=found)
+    vouches = evidence.verdict == Verdict.PASS
+    as_given = judged(given, brief=vouches and gap < SAME_CODE * given.shipped.eps)
+    report = as_given.report
+    if not vouches or report.verdict == Verdict.FAIL:
+        return as_given
+    if seen := evidence.resolution:
+        sharper = Resolution(seen.factor + gap, seen.element + gap, seen.norm + gap)
+        own = report.resolution
+        if sharper.factor < COARSEST and (own is None or sharper.norm <= own.norm):
+            report = replace(evidence, resolution=sharper)
+    elif not count(narrow) or report.verdict == Verdict.PASS:  # flat in both
+        report = report if report.resolution else evidence
+    note = f"in float64: pass, with results {gap:.1e} from those in {given.shipped.name}"
+    report = replace(report, notes=(*report.notes, note))
+    return Judgement(report, is_smooth=as_given.is_smooth and in_float64.is_smooth)
+
+
+_SHARED = "found in float64; backward gives the same there as in {}"
+
+
+def _is_shared(fault: Fault, gradients: Difference, outputs: Difference) -> bool:
+    """Whether a fault in float64 is far larger than all that sets the two types apart."""
+    error, gap = abs(fault.analytic - fault.numeric), norm(gradients.gaps[fault.elements])
+    size = max(abs(fault.analytic), abs(fault.numeric))
+    return (not gap and error != error) or error > max(2 * gap, DECISIVE * outputs.relative * size)

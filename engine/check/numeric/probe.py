@@ -5,16 +5,22 @@ from dataclasses import dataclass, replace
 
 from ....kernels.arrays import Array
 from ..reductions import count, dot, norm, quantile, ratio
-from .subject import Site, flatten, unflatten
+from .subject import Site
 
 OUTER = math.sqrt(5)
 """The outer pair of points, in steps. Irrational, so that rounding cannot look like a line."""
-
 MARGIN = 3.0
 """How many error bars make a tolerance."""
-
+ROUNDOFF = 0.4
+"""The deviation of a value that was rounded a few times, in machine epsilons."""
+MOST_NOISE = 2.0**-7
+"""No type rounds more coarsely than bfloat16, so more roughness than this is not rounding."""
 SHARP = 1e-3
 """Seeing an error of this size in a typical element is good enough to stop looking."""
+DECISIVE = 10
+"""This many times another quantity leaves no doubt which is the larger."""
+OUTLIER = 30
+"""An output whose error is this many times its rounding, or the others' error, stands apart."""
 
 
 @dataclass(frozen=True)
@@ -23,10 +29,10 @@ class Slopes:
 
     step: float
     value: Array
-    bend: Array
-    """What a parabola cannot explain on the even side: at a kink, half the change of slope."""
-    skew: Array
-    """The same on the odd side: the error of a plain central difference."""
+    kink: Array
+    """The even part that a parabola cannot explain: at a kink, half the change of slope."""
+    truncation: Array
+    """The odd part that a line cannot explain: the error of a plain central difference."""
     lost: Array
     """The outputs that left the domain. Their entries above are zero."""
 
@@ -40,22 +46,19 @@ class Comparison:
     analytic: float = 0.0
     numeric: float = 0.0
     tolerance: float = math.inf
-    spread: float = 0.0
-    """The size that `analytic` would have without lucky cancellation."""
-    bulk: float = 0.0
-    """The same for `numeric`."""
-    scatter: float = 0.0
-    """The error bar on `numeric` that the five points themselves give."""
+    analytic_norm: float = 0.0
+    """The norm of the terms of `analytic`: its size without lucky cancellation."""
+    numeric_norm: float = 0.0
+    error_bar: float = 0.0
+    """On `numeric`, from the five points themselves."""
     typical: float = 0.0
     """What a typical element adds to `analytic`."""
     noise: float = 0.0
     """The outputs' measured roughness, relative to their size."""
-    still: bool = False
-    """No output moved."""
     sharp: bool = False
     """Another step or another dy has little to add."""
     rough: float = 0.0
-    """The share of the outputs that met a kink, a jump or the domain's edge."""
+    """The share of the moving outputs that had no clear slope."""
 
     @property
     def residual(self) -> float:
@@ -71,40 +74,44 @@ class Comparison:
 
     @property
     def size(self) -> float:
-        return max(self.spread, abs(self.analytic), abs(self.numeric))
+        return max(self.analytic_norm, abs(self.analytic), abs(self.numeric))
 
     @property
-    def blur(self) -> float:
-        """The tolerance, relative to what is being measured."""
+    def relative_tolerance(self) -> float:
         return ratio(self.tolerance, self.size)
+
+    @property
+    def bound(self) -> float:
+        """The largest error in `analytic` that is consistent with what was seen."""
+        return self.tolerance + abs(self.residual)
+
+    @property
+    def is_constant(self) -> bool:
+        return self.error_bar == self.numeric_norm == 0 and self.tolerance < math.inf
 
     def excused(self) -> "Comparison":
         """The same, with a tolerance wide enough to agree."""
-        return replace(self, tolerance=self.tolerance + abs(self.residual), sharp=False)
+        return replace(self, tolerance=self.bound, sharp=False)
 
 
-def measure(site: Site, direction: Array, step: float, noise: float = 0.0) -> Comparison:
-    """Compare with the point's dy and, if that is not decisive, with dy on the best outputs.
-
-    `noise` is a relative rounding error that the outputs are already known to have.
-    """
+def measure(site: Site, direction: Array, step: float) -> Comparison:
+    """Compare with the point's dy and, if that is not decisive, with dy on the best outputs."""
     slopes = slopes_along(site, direction, step)
-    whole = compare(site, direction, slopes, site.point.dy, noise)
-    if slopes is None or not slopes.value.size or (whole.sharp and not whole.disagrees):
-        return whole
-    sorted_out = _sort_outputs(site, slopes, noise)
-    if sorted_out.rough:
+    best = compare(site, direction, slopes, site.point.dy)
+    if slopes is None or not slopes.value.size or (best.sharp and not best.disagrees):
+        return best
+    errors = OutputErrors(site, slopes)
+    if count(errors.rough):
         # Across a kink or a jump, a right gradient can be any distance from the slope.
-        dy = site.point.dy * sorted_out.smooth
-        whole = compare(site, direction, slopes, dy, noise) if count(dy) else whole.excused()
-    best = whole
-    if sorted_out.focus is not None and not whole.sharp and whole.significance < 10:
-        focused = compare(site, direction, slopes, sorted_out.focus, noise)
-        if whole.disagrees or focused.disagrees:
-            best = max(whole, focused, key=lambda comparison: comparison.significance)
+        dy = site.point.dy * ~errors.rough
+        best = compare(site, direction, slopes, dy) if count(dy) else best.excused()
+    if not best.sharp and best.significance < DECISIVE and (dy := errors.balanced()) is not None:
+        other = compare(site, direction, slopes, dy)
+        if best.disagrees or other.disagrees:
+            best = max(best, other, key=lambda found: found.significance)
         else:
-            best = min(whole, focused, key=lambda c: ratio(c.tolerance, c.typical or c.size))
-    return replace(best, rough=sorted_out.rough)
+            best = min(best, other, key=lambda c: ratio(c.tolerance, c.typical or c.size))
+    return replace(best, rough=ratio(count(errors.rough), count(errors.moved | errors.rough)))
 
 
 def slopes_along(site: Site, direction: Array, step: float) -> Slopes | None:
@@ -123,88 +130,87 @@ def slopes_along(site: Site, direction: Array, step: float) -> Slopes | None:
         ahead += behind
         ahead /= 2 * distance
         pairs.append((central, ahead))
-    (value, inner_bend), (skew, bend) = pairs
-    skew -= value
-    skew /= OUTER**2 - 1
-    value -= skew
-    inner_bend *= OUTER
-    bend -= inner_bend
-    bend /= 1 - OUTER
-    lost = xp.flatnonzero(~(xp.isfinite(value) & xp.isfinite(bend)))
-    value[lost] = bend[lost] = skew[lost] = 0
-    return Slopes(step, value, bend, skew, lost)
+    (value, inner_even), (truncation, kink) = pairs
+    truncation -= value
+    truncation /= OUTER**2 - 1
+    value -= truncation  # Richardson extrapolation
+    inner_even *= OUTER
+    kink -= inner_even
+    kink /= 1 - OUTER
+    lost = xp.flatnonzero(~(xp.isfinite(value) & xp.isfinite(kink)))
+    value[lost] = kink[lost] = truncation[lost] = 0
+    return Slopes(step, value, kink, truncation, lost)
 
 
-def compare(
-    site: Site, direction: Array, slopes: Slopes | None, dy: Array, noise: float = 0.0
-) -> Comparison:
+def compare(site: Site, direction: Array, slopes: Slopes | None, dy: Array) -> Comparison:
     if slopes is None or count(dy[slopes.lost]):
         return Comparison(slopes.step if slopes else 0.0, dy)
-    gradient = site.gradient_for(dy)
-    moving = direction != 0
-    terms = site.xp.where(moving, gradient * direction, 0)
-    analytic, spread = float(terms.sum()), norm(terms)
-    if not math.isfinite(spread):
-        return Comparison(slopes.step, dy)
+    point, step, gradient = site.point, slopes.step, site.gradient_for(dy)
+    gradient = site.xp.where(direction != 0, gradient, 0)
+    terms = gradient * direction
+    analytic, analytic_norm, numeric_norm = float(terms.sum()), norm(terms), norm(dy * slopes.value)
+    if not math.isfinite(analytic_norm):
+        return Comparison(step, dy)
 
-    # Errors of random sign add up as a length; the plain sums catch those that do not.
-    scatter = max(norm(dy * slopes.bend), 2 * norm(dy * slopes.skew))
-    drift = max(abs(dot(dy, slopes.bend)), 2 * abs(dot(dy, slopes.skew)))
-    bulk = norm(dy * slopes.value)
-    height = math.hypot(norm(dy * site.point.y), bulk * slopes.step)
-    lever = norm(site.xp.where(moving, gradient * site.size, 0))
-    eps = site.point.precision.eps
-    rounding = math.hypot(max(0.4 * eps, noise) * height, 0.4 * eps * lever) / slopes.step
-    measured = min(ratio(scatter * slopes.step, height), 2.0**-7)
-    error = max(MARGIN * max(scatter, rounding), MARGIN / 2 * drift)
-    size = max(spread, abs(analytic))
-    exactness = max(site.exactness, 2 * measured)
-    tolerance = max(error, exactness * size)
-    typical = quantile(terms, 0.5)
+    # Errors of random sign add up as a norm; the plain sums catch those that do not.
+    error_bar = max(norm(dy * slopes.kink), 2 * norm(dy * slopes.truncation))
+    bias = max(abs(dot(dy, slopes.kink)) / 2, abs(dot(dy, slopes.truncation)))
+    height = math.hypot(norm(dy * point.y), numeric_norm * step)
+    output_rounding = max(ROUNDOFF * point.output_eps, site.noise) * height
+    input_rounding = ROUNDOFF * point.precision.eps * norm(gradient * site.size)
+    error = MARGIN * max(error_bar, bias, math.hypot(output_rounding, input_rounding) / step)
+    noise = min(ratio(error_bar * step, height), MOST_NOISE)
+    size, typical = max(analytic_norm, abs(analytic)), quantile(terms, 0.5)
+    # A backward is no more exact than its forward.
+    tolerance = max(error, max(site.backward_error, 2 * noise) * size)
+    sharp = error < SHARP * min(size / DECISIVE, numeric_norm) and tolerance < 2 * SHARP * typical
+    tolerance = max(tolerance, _allowance(site, direction, analytic))
+    numeric = dot(dy, slopes.value)
+    norms = analytic_norm, numeric_norm
     return Comparison(
-        slopes.step,
-        dy,
-        analytic,
-        numeric=dot(dy, slopes.value),
-        tolerance=tolerance,
-        spread=spread,
-        bulk=bulk,
-        scatter=scatter,
-        typical=typical,
-        noise=measured,
-        still=scatter == bulk == 0,
-        sharp=error < SHARP * min(size / 10, bulk) and tolerance < 2 * SHARP * typical,
+        step, dy, analytic, numeric, tolerance, *norms, error_bar, typical, noise, sharp
     )
 
 
-@dataclass(frozen=True)
-class _Outputs:
-    smooth: Array
-    """Which outputs met no kink, jump or edge of the domain."""
-    rough: float
-    """The share of the moving outputs that did."""
-    focus: Array | None
-    """A dy on the smooth outputs that moved, which lets no one's error drown the others."""
+def _allowance(site: Site, direction: Array, analytic: float) -> float:
+    """What underflow, cancellation under a dy with a pattern, and `accept` may add."""
+    length = norm(direction)
+    allowed = site.shipped.tiny * max(length, abs(float(direction.sum())))
+    if site.uncancelled is not None:
+        allowed += site.backward_error * dot(site.uncancelled, abs(direction))
+    if site.accept:
+        by_chance = MARGIN * site.gradient_norm * float(abs(direction).max())
+        allowed += site.accept * min(site.gradient_norm * length, by_chance + 2 * abs(analytic))
+    return allowed
 
 
-def _sort_outputs(site: Site, slopes: Slopes, noise: float) -> _Outputs:
-    xp, point = site.xp, site.point
-    slope = abs(slopes.value)
-    error = xp.maximum(abs(slopes.bend), 2 * abs(slopes.skew))
-    moved = (slope > 0) | (error > 0)
-    rounding = abs(point.y) * (max(0.4 * point.precision.eps, noise) / slopes.step)
-    kinked = error > 0.1 * slope + 30 * rounding
-    error = xp.maximum(error, rounding) * moved
-    allowed = max(16 * quantile(error, 0.05), 1e-100 * float(error.max()))
-    excess = error > allowed
-    rough = kinked & (error > 0.1 * quantile(slope, 0.5))
-    if 2 * count(rough) > count(moved):  # then the rest may look smooth by mere luck
-        rough |= error > 1e-3 * slope
-    rough[slopes.lost] = True
-    kept = moved & ~rough & ~(kinked & excess)
-    focus = None
-    if count(kept) and (count(kept) < count(point.dy) or count(excess)):
+class OutputErrors:
+    """Each output's error bar, and which of them met a kink, a jump or the domain's edge."""
+
+    def __init__(self, site: Site, slopes: Slopes) -> None:
+        self._site, self.slopes, xp, slope = site, slopes, site.xp, abs(slopes.value)
+        measured = xp.maximum(abs(slopes.kink), 2 * abs(slopes.truncation))
+        rounding = abs(site.point.y) * (
+            max(ROUNDOFF * site.point.output_eps, site.noise) / slopes.step
+        )
+        self.moved = (slope > 0) | (measured > 0)
+        self.error = xp.maximum(measured, rounding) * self.moved
+        self.curved = measured > OUTLIER * rounding
+        """Where a shorter step would do better."""
+        self._kinked = measured > slope / DECISIVE + OUTLIER * rounding
+        self.rough = self._kinked & (measured > quantile(slope, 0.5) / DECISIVE)
+        if 2 * count(self.rough) > count(self.moved):  # then the rest may look smooth by luck
+            self.rough |= self.error > SHARP * slope
+        self.rough[slopes.lost] = True
+
+    def balanced(self) -> Array | None:
+        """A dy on the smooth outputs that moved, which lets no one's error drown the others."""
+        xp, point, error = self._site.xp, self._site.point, self.error
+        allowed = max(OUTLIER / 2 * quantile(error, 0.05), 1e-100 * float(error.max()))
+        excess = error > allowed
+        kept = self.moved & ~self.rough & ~(self._kinked & excess)
+        if not count(kept) or (count(kept) >= count(point.dy) and not count(excess)):
+            return None
         # Powers of two keep dy exact in every type.
         weights = xp.where(excess, xp.exp2(xp.floor(xp.log2(allowed / error))), 1.0)
-        focus = flatten(unflatten(point.dy * weights * kept, point.floats))
-    return _Outputs(~rough, ratio(count(rough), count(moved | rough)), focus)
+        return point.representable(point.dy * weights * kept)

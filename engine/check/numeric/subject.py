@@ -2,154 +2,167 @@
 
 import itertools
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
-from ....kernels.arrays import Array, module_of
+from ....kernels.arrays import Array, ArrayModule, module_of
 from ....kernels.errors import InputError, UserCodeError, require, user_code
+from ..closeness import Results
+from ..pair import copies
 from ..precision import Precision, is_float, is_ordinary
-from ..reductions import count, quantile
+from ..reductions import norm, quantile
 from ..report import Index
 from ..weights import random_weights
 
 Forward = Callable[..., Sequence[Array]]
-"""`forward(*inputs)` gives a list of outputs."""
+Backward = Callable[..., Results]
 
-Backward = Callable[..., Sequence[Array | None]]
-"""`backward(*inputs, *dys)` gives one gradient per input."""
-
-
-FINEST = 2e-7
-"""A relative error below this is never a fault: one float32 constant would explain it."""
-
-
-def flatten(arrays: Sequence[Array]) -> Array:
-    """A float64 copy of all the elements, end to end."""
-    xp = module_of(arrays[0])
-    return xp.concatenate([array.reshape(-1) for array in arrays], dtype=np.float64)
-
-
-def unflatten(flat: Array, like: Sequence[Array], *, copy: bool = True) -> list[Array]:
-    ends = itertools.accumulate(array.size for array in like)
-    return [
-        flat[end - array.size : end].reshape(array.shape).astype(array.dtype, copy=copy)
-        for array, end in zip(like, ends)
-    ]
+SCALE_RANGE = 1e3
+"""A tensor's scale is at most this far above its lowest decile, so that masks cannot set it."""
 
 
 class Subject:
     """The user's two functions. They get copies, because they may overwrite what they get."""
 
-    def __init__(
-        self, forward: Forward, backward: Backward, seed: int, precision: Precision
-    ) -> None:
+    def __init__(self, forward: Forward, backward: Backward) -> None:
         self._forward, self._backward = forward, backward
-        self.seed = seed
-        self.precision = precision
-        """The type that the user ships, which bounds how exact a right gradient is."""
         self.calls = 0
-        self.last_point: Point | None = None
+        self._latest: Sequence[Array] = ()
 
-    def forward(self, copies: Sequence[Array]) -> list[Array]:
-        self.calls += 1
-        self.last_point = None
+    def forward(self, inputs: Sequence[Array], spare: Sequence[int] = ()) -> list[Array]:
+        """The inputs at the positions in `spare` need no copy."""
+        self.calls, self._latest = self.calls + 1, () if spare else inputs
         with user_code("forward"):
-            outputs = list(self._forward(*copies))
-        for position, output in enumerate(outputs):
-            require(output.dtype.kind != "c", f"output {position} is complex; only real ones work")
-        return outputs
+            handed = [x if k in spare else x.copy() for k, x in enumerate(inputs)]
+            return list(self._forward(*handed))
 
-    def backward(self, point: "Point", dys: Sequence[Array]) -> list[Array | None]:
-        if self.last_point is not point:  # backward may read what the latest forward saved
-            self.forward(point.copies())
-            self.last_point = point
+    def backward(self, inputs: Sequence[Array], dys: Sequence[Array]) -> Results:
+        if self._latest is not inputs:  # backward may read what the latest forward saved
+            self.forward(inputs)
         with user_code("backward"):
-            gradients = list(self._backward(*point.copies(), *dys))
-        require(
-            len(gradients) == len(point.inputs),
-            f"backward must return one gradient per input, {len(point.inputs)} in all "
-            f"(None for an integer input), but returned {len(gradients)}",
-        )
+            gradients = self._backward(*copies(inputs), *dys)
         return [None if gradient is None else gradient.copy() for gradient in gradients]
 
 
+@dataclass(frozen=True, eq=False)
 class Point:
-    """The function at one set of inputs: its outputs `y`, a random `dy` and the gradients."""
+    """The function at one set of inputs: its outputs `y`, a `dy` and the gradients for that."""
 
-    def __init__(self, subject: Subject, inputs: Sequence[Array], precision: Precision) -> None:
-        self.subject, self.inputs = subject, inputs
-        self.outputs = subject.forward(self.copies())  # kept for their shapes and types only
-        subject.last_point = self
-        self.floats = [output for output in self.outputs if is_float(output)]
-        require(self.floats, "forward returns no floating-point output")
-        self.precision = max(precision, Precision.coarsest(self.floats), key=lambda p: p.eps)
-        """The type that runs here."""
-        xp = module_of(self.floats[0])
-        ordinary = xp.concatenate([is_ordinary(output).reshape(-1) for output in self.floats])
-        self.left_out = xp.flatnonzero(~ordinary)
-        self.y = flatten(self.floats)
-        self.y[self.left_out] = 0
-        self.dy = random_weights(np.random.default_rng([subject.seed, 0xD1]), self.y.size, self.y)
-        self.dy[self.left_out] = 0
+    subject: Subject
+    inputs: Sequence[Array]
+    outputs: Sequence[Array]
+    """Kept for their shapes and types only."""
+    y: Array
+    dy: Array
+    left_out: Array
+    """The outputs that are not numbers. They are zero in `y` and `dy`."""
+    carried: Precision | None
+    """The type that runs, if the arrays do not show it."""
 
-    def copies(self) -> list[Array]:
-        return [array.copy() for array in self.inputs]
+    @classmethod
+    def at(
+        cls, subject: Subject, inputs: Sequence[Array], dy: Array | int, carried: Precision | None
+    ) -> "Point":
+        """`dy` may be the seed of a random one."""
+        outputs = subject.forward(inputs)
+        floats = list(filter(is_float, outputs))
+        require(floats, "forward returns no floating-point output")
+        y, xp = flatten(floats), module_of(floats[0])
+        left_out = xp.flatnonzero(~xp.concatenate([is_ordinary(a).reshape(-1) for a in floats]))
+        if isinstance(dy, int):
+            dy = random_weights(np.random.default_rng([dy, 0xD1]), y.size, y)
+            dy[left_out] = 0
+        y[left_out] = 0
+        return cls(subject, inputs, outputs, y, dy, left_out, carried)
+
+    @cached_property
+    def floats(self) -> list[Array]:
+        return list(filter(is_float, self.outputs))
+
+    @cached_property
+    def precision(self) -> Precision:
+        return self.carried or Precision.coarsest([*self.inputs, *self.floats])
+
+    @cached_property
+    def output_eps(self) -> float:
+        return (self.carried or Precision.coarsest(self.floats)).eps
+
+    @cached_property
+    def gradients(self) -> Results:
+        return self.backward(self.dy)
 
     def flat(self, outputs: Sequence[Array]) -> Array | None:
         """Outputs as one vector like `y`, or None if their shapes have changed."""
-        floats = [output for output in outputs if is_float(output)]
+        floats = list(filter(is_float, outputs))
         if [output.shape for output in floats] != [output.shape for output in self.floats]:
             return None
         y = flatten(floats)
         y[self.left_out] = 0
         return y
 
-    def backward(self, dy: Array) -> list[Array | None]:
+    def representable(self, dy: Array) -> Array:
+        return flatten(unflatten(dy, self.floats))
+
+    def backward(self, dy: Array) -> Results:
         pieces = iter(unflatten(dy, self.floats))
-        dys = [
-            next(pieces) if is_float(output) else module_of(output).zeros_like(output)
-            for output in self.outputs
-        ]
-        return self.subject.backward(self, dys)
-
-    @cached_property
-    def gradients(self) -> list[Array | None]:
-        return self.backward(self.dy)
+        dys = [next(pieces) if is_float(y) else module_of(y).zeros_like(y) for y in self.outputs]
+        return self.subject.backward(self.inputs, dys)
 
 
+@dataclass(frozen=True, eq=False)
 class Site:
     """A point, with the inputs at `positions` free to move as one flat vector `x`."""
 
-    def __init__(self, point: Point, positions: Sequence[int]) -> None:
-        self.point, self.positions = point, positions
-        self.arrays = [point.inputs[position] for position in positions]
-        self.x = flatten(self.arrays)
-        self.xp = module_of(self.x)
-        ordinary = [is_ordinary(array).reshape(-1) for array in self.arrays]
-        self.ordinary = self.xp.concatenate(ordinary)
-        self.size = abs(self.x)
-        """Each element's magnitude, or 0 for one that must not move."""
-        self.size[~self.ordinary] = 0
-        self.exactness = max(FINEST, 2 * point.subject.precision.eps)
-        """The relative error that a right gradient may have. Rises if backward proves noisy."""
+    point: Point
+    positions: Sequence[int]
+    shipped: Precision
+    """The type that the user gave."""
+    backward_error: float
+    """The relative error that rounding may leave in a right gradient."""
+    accept: float = 0.0
+    noise: float = 0.0
+    """The relative rounding error that the outputs are known to have, beyond their type's."""
+    uncancelled: Array | None = None
+    """The gradient's magnitudes under a random dy, if this one may make its terms cancel."""
+
+    @cached_property
+    def arrays(self) -> list[Array]:
+        return [self.point.inputs[position] for position in self.positions]
+
+    @cached_property
+    def x(self) -> Array:
+        return flatten(self.arrays)
+
+    @property
+    def xp(self) -> ArrayModule:
+        return module_of(self.point.y)
+
+    @cached_property
+    def ordinary(self) -> Array:
+        return self.xp.concatenate([is_ordinary(array).reshape(-1) for array in self.arrays])
+
+    @cached_property
+    def size(self) -> Array:
+        """Each element's magnitude, or 0 for one that is no number."""
+        return self.xp.where(self.ordinary, abs(self.x), 0)
 
     @cached_property
     def scales(self) -> list[float]:
-        """Each input's typical magnitude, which huge masks do not sway even as a majority."""
-        ends = itertools.accumulate(array.size for array in self.arrays)
-        pieces = [self.size[end - array.size : end] for array, end in zip(self.arrays, ends)]
-        return [min(quantile(piece, 0.5), 1e3 * quantile(piece, 0.1)) or 1.0 for piece in pieces]
-
-    @cached_property
-    def non_finite(self) -> Array:
-        """The ordinary elements whose gradient is NaN or infinite."""
-        return self.xp.flatnonzero(self.ordinary & ~self.xp.isfinite(self.claimed))
+        """Each input's typical magnitude."""
+        pieces = [self.size[span] for span in spans(self.arrays)]
+        return [min(quantile(x, 0.5), SCALE_RANGE * quantile(x, 0.1)) or 1.0 for x in pieces]
 
     @property
     def claimed(self) -> Array:
         """The gradient as backward gave it."""
         return flatten([self.point.gradients[position] for position in self.positions])
+
+    @cached_property
+    def non_finite(self) -> Array:
+        """The ordinary elements whose gradient is NaN or infinite."""
+        return self.xp.flatnonzero(self.ordinary & ~self.xp.isfinite(self.claimed))
 
     @cached_property
     def frozen(self) -> Array:
@@ -160,43 +173,64 @@ class Site:
     def gradient(self) -> Array:
         return self._picked(self.point.gradients)
 
+    @cached_property
+    def gradient_norm(self) -> float:
+        return norm(self.gradient)
+
     def gradient_for(self, dy: Array) -> Array:
         return self.gradient if dy is self.point.dy else self._picked(self.point.backward(dy))
 
-    def _picked(self, gradients: Sequence[Array | None]) -> Array:
+    def weighted(self, dy: Array) -> "Site":
+        """With a dy that is not random."""
+        return replace(self, point=replace(self.point, dy=dy), uncancelled=abs(self.gradient))
+
+    def evaluate(self, direction: Array, step: float) -> Array | None:
+        """The outputs at `x + step * direction`, or None where that is outside the domain."""
+        try:
+            outputs = self.point.subject.forward(self._inputs_at(direction, step), self.positions)
+        except (UserCodeError, InputError):
+            return None
+        return self.point.flat(outputs)
+
+    def shifted(self, direction: Array, step: float) -> "Site | None":
+        """The site at `x + step * direction`, or None where that is outside the domain."""
+        here = self.point
+        try:
+            there = Point.at(here.subject, self._inputs_at(direction, step), here.dy, here.carried)
+        except (UserCodeError, InputError):
+            return None
+        inside = there.y.size == here.y.size and not here.dy[there.left_out].any()
+        return replace(self, point=there) if inside else None
+
+    def locate(self, element: int) -> tuple[int, Index]:
+        """An element of `x` as its input's position and its index there."""
+        owners = zip(self.positions, self.arrays, spans(self.arrays))
+        position, array, span = next(owner for owner in owners if element < owner[2].stop)
+        return position, tuple(map(int, np.unravel_index(element - span.start, array.shape)))
+
+    def _picked(self, gradients: Results) -> Array:
         gradient = flatten([gradients[position] for position in self.positions])
         gradient[self.frozen] = 0
         return gradient
 
-    def _inputs_at(self, direction: Array, step: float) -> dict[int, Array]:
+    def _inputs_at(self, direction: Array, step: float) -> list[Array]:
         x = direction * step
         x += self.x
-        return dict(zip(self.positions, unflatten(x, self.arrays, copy=False)))
+        moved = dict(zip(self.positions, unflatten(x, self.arrays, copy=False)))
+        return [moved.get(k, array) for k, array in enumerate(self.point.inputs)]
 
-    def evaluate(self, direction: Array, step: float) -> Array | None:
-        """The outputs at `x + step * direction`, or None where that is outside the domain."""
-        moved = self._inputs_at(direction, step)
-        copies = [moved[k] if k in moved else x.copy() for k, x in enumerate(self.point.inputs)]
-        try:
-            return self.point.flat(self.point.subject.forward(copies))
-        except (UserCodeError, InputError):
-            return None
 
-    def shifted(self, direction: Array, step: float) -> "Site | None":
-        """The site at `x + step * direction`, or None where that is outside the domain."""
-        moved = self._inputs_at(direction, step)
-        inputs = [moved.get(k, x) for k, x in enumerate(self.point.inputs)]
-        try:
-            point = Point(self.point.subject, inputs, self.point.precision)
-        except (UserCodeError, InputError):
-            return None
-        inside = point.y.size == self.point.y.size and count(point.dy) >= count(self.point.dy)
-        return Site(point, self.positions) if inside else None
+def flatten(arrays: Sequence[Array]) -> Array:
+    """A float64 copy of all the elements, end to end."""
+    xp = module_of(arrays[0])
+    return xp.concatenate([array.reshape(-1) for array in arrays], dtype=np.float64)
 
-    def locate(self, element: int) -> tuple[int, Index]:
-        """An element of `x` as its input's position and its index there."""
-        for position, array in zip(self.positions, self.arrays):
-            if element < array.size:
-                return position, tuple(map(int, np.unravel_index(element, array.shape)))
-            element -= array.size
-        raise IndexError(element)
+
+def unflatten(flat: Array, like: Sequence[Array], *, copy: bool = True) -> list[Array]:
+    pieces = zip(like, spans(like))
+    return [flat[span].reshape(a.shape).astype(a.dtype, copy=copy) for a, span in pieces]
+
+
+def spans(arrays: Sequence[Array]) -> list[slice]:
+    ends = itertools.accumulate(array.size for array in arrays)
+    return [slice(end - array.size, end) for array, end in zip(arrays, ends)]

@@ -1,141 +1,262 @@
-"""Checking one site: which directions to try, when to stop, and what the evidence adds up to."""
+"""Checking one site: which probes to make, and what their evidence adds up to."""
 
+import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from ....kernels.arrays import Array
-from ..reductions import count, norm, ratio
+from ..reductions import count, norm, quantile, ratio
 from ..report import Resolution
 from . import directions
-from .ladder import LONGEST, USABLE, is_flat, natural_step, walk
-from .probe import SHARP, Comparison, measure
+from .confirm import SMALLEST_FAULT, Dismissed, Fault, investigate
+from .coverage import cover
+from .ladder import (
+    LONGEST,
+    NOT_ROUNDING,
+    PROGRESS,
+    USABLE,
+    is_flat,
+    longer,
+    natural_step,
+    shorter,
+    walk,
+)
+from .probe import MARGIN, SHARP, Comparison, compare, slopes_along
 from .singular import non_finite_fault
 from .subject import Site
-from .witness import SMALLEST_FAULT, Fault, Rounding, investigate
-
-COARSEST = 0.1
-"""A run that could not have seen this error in the whole gradient is inconclusive."""
 
 Draw = Callable[[Site, np.random.Generator], Array]
 
-STANDARD: tuple[Draw, ...] = (directions.relative, directions.broad, directions.tied)
-EXTRA: tuple[Draw, ...] = (directions.uphill, directions.relative, directions.uphill)
-"""For when the standard directions leave the resolution coarse."""
+COARSEST = 0.1
+"""A run that could not have seen this factor on the whole gradient is inconclusive."""
+GOAL = 1e-5
+"""A norm this fine needs no further probes."""
+GROUP_GOAL = 1e-2
+"""A group gets a probe of its own if an error of this share of its gradient could be hidden."""
+CHANCE = 10
+"""An error this many bounds long hides from a random direction 8% of the time, and from two 0.6%."""
+HEADROOM = 4
+"""Rounding that was seen at one element may be this much larger at another."""
+FEW = 16
+"""Up to this many elements can be moved one by one."""
+FURTHEST = 0.5
+"""Tiny values say nothing of where a function bends, so a step may move them by this much."""
 
 
-@dataclass
-class Survey:
-    """The evidence gathered at one site."""
+@dataclass(frozen=True)
+class _Covered:
+    """What one direction showed of the whole gradient, as norms of errors that it leaves open."""
 
-    site: Site
-    fault: Fault | None = None
-    factor: float = math.inf
-    element: float = math.inf
-    abs_error: float = 0.0
-    rel_error: float = 0.0
-    rough: float = 0.0
-    hidden_rounding: float = 0.0
-    """The outputs' relative noise, where it is far more than their type explains."""
-    coarse: bool = False
-    """Some direction had no good step."""
-    flat: list[bool] = field(default_factory=list)
-    """For each direction, whether gradient and slope were both zero, to within rounding."""
-    doubts: list[float] = field(default_factory=list)
-    """The relative sizes of the mismatches that could not be confirmed."""
+    step: float
+    hidden: float
+    unweighted: Array
+    unseen: float = 0.0
 
     @property
-    def is_flat(self) -> bool:
-        return bool(self.flat) and all(self.flat)
+    def total(self) -> float:
+        return self.hidden + self.unseen
+
+
+class Survey:
+    """The evidence at one site. Each method adds to it, and does nothing once there is a fault."""
+
+    def __init__(
+        self, site: Site, others: Sequence[int], rng: np.random.Generator, step: float = 0.0
+    ) -> None:
+        self.site, self.others, self.rng = site, others, rng
+        self.fault: Fault | None = non_finite_fault(site)
+        self.factor = self.element = self.norm = math.inf
+        self.abs_error = self.rel_error = self.doubt = 0.0
+        """`doubt` is the largest mismatch that was neither confirmed nor dismissed."""
+        self._usable: list[Comparison] = []
+        self.is_flat = True
+        """Gradient and slope were zero in every random direction, to within rounding."""
+        self.is_smooth = not site.non_finite.size
+        self.unweighted = site.point.dy != 0
+        """The outputs that `norm` does not cover."""
+        self._step, self._enough = step or natural_step(site), 0.0
 
     @property
     def resolution(self) -> Resolution:
-        floor = max([SMALLEST_FAULT, *self.doubts])
-        return Resolution(max(self.factor, floor), max(self.element, floor))
+        floor = max(SMALLEST_FAULT, self.doubt)
+        return Resolution(max(self.factor, floor), max(self.element, floor), max(self.norm, floor))
 
     @property
-    def settled(self) -> bool:
-        """Nothing here calls for a second look at a generic point."""
-        smooth = self.rough < 1e-3 and not self.coarse and not self.site.non_finite.size
-        return self.is_flat or (smooth and not self.doubts)
+    def hidden_rounding(self) -> float:
+        """The outputs' roughness, if it is beyond their type's and every direction had to outstep it."""
+        long = all(found.step > PROGRESS * natural_step(self.site) for found in self._usable)
+        noise = min((found.noise for found in self._usable), default=0.0)
+        return noise if long and noise > NOT_ROUNDING * self.site.point.precision.eps else 0.0
 
-    def weigh(
-        self, direction: Array, found: Comparison, rng: np.random.Generator, ties_kept: bool
-    ) -> None:
-        """Take in one direction's comparison, and get to the bottom of it if it disagrees."""
+    def scan(self, draw: Draw) -> tuple[Array, Comparison] | None:
+        """Along one random direction of the whole tensor."""
+        if self.fault or not count(direction := draw(self.site, self.rng)):
+            return None
+        longest = LONGEST if draw is directions.relative else self._longest(max(self.site.scales))
+        site = replace(self.site, noise=0.0) if self.site.noise else self.site  # it may be a fluke
+        found = walk(site, direction, self._step, longest, self._enough)
+        if found.relative_tolerance < USABLE and not found.is_constant:
+            self._step = min(found.step, LONGEST)
+            if not (found.sharp or found.disagrees):  # the next is unlikely to do much better
+                self._enough = MARGIN * found.relative_tolerance
+        found = self._weigh(site, direction, found)
+        self.is_flat &= is_flat(self.site, found)
+        self.is_smooth &= found.rough < SHARP and found.relative_tolerance <= SHARP
+        if found.relative_tolerance < COARSEST:
+            self._usable.append(found)
+            if self.site.noise != self.hidden_rounding:
+                self.site = replace(self.site, noise=self.hidden_rounding)
+        return direction, found
+
+    def bound(self) -> None:
+        """Find `norm`, from two level directions or, if that is coarse, element by element."""
+        site, parts = self.site, []
+        unit = float(directions.reach(site).min()) / CHANCE
+        for _ in range(2):
+            if not (scanned := self.scan(directions.level)) or self.is_flat:
+                continue
+            direction, found = scanned
+            if parts and parts[0].step != found.step:
+                parts.append(self._covered(direction, unit, parts[0].step))
+            else:
+                parts.append(self._best_covered(direction, unit, found, climb=not parts))
+        if len(parts) < 2:
+            return
+        self._claim(max(part.hidden for part in parts), parts)
+        small = abs(site.gradient[site.gradient != 0]) < self._hidden / GROUP_GOAL
+        if site.x.size <= FEW and (self.norm > GOAL or count(small)):
+            self._bound_each()
+
+    def look_for_patterns(self) -> None:
+        """Terms that random signs all but cancel, as a normalisation's are."""
+        site, dy = self.site, abs(self.site.point.dy)
+        self._probe(site, directions.uphill(site, self.rng))
+        self._probe(site.weighted(dy), directions.shift(site, self.rng))
+        along_y = self._along_y()
+        for draw in directions.stretch, directions.uphill:
+            self._probe(along_y, draw(along_y, self.rng))
+
+    def look_at_groups(self) -> None:
         site = self.site
-        while found.disagrees and not is_flat(site, found):
-            outcome = investigate(site, direction, found, rng, ties_kept)
+        for group in directions.groups(site):
+            if not self.fault and self._hidden > GROUP_GOAL * norm(site.gradient[group]):
+                self._probe_group(directions.uphill(site, self.rng) * group)
+
+    @property
+    def _hidden(self) -> float:
+        """The norm of the largest error that may have gone unseen."""
+        return self.norm * self.site.gradient_norm if self.site.gradient_norm else math.inf
+
+    def _longest(self, scale: float) -> float:
+        return max(LONGEST, FURTHEST / scale)
+
+    def _along_y(self) -> Site:
+        point = self.site.point
+        return self.site.weighted(self.site.xp.copysign(point.dy, point.y))
+
+    def _probe(self, site: Site, direction: Array) -> Comparison | None:
+        if self.fault or not count(direction):
+            return None
+        longest = self._longest(quantile(direction, 0.5))
+        found = walk(site, direction, self._step, longest, max(self._enough, SHARP))
+        return self._weigh(site, direction, found)
+
+    def _probe_group(self, direction: Array) -> Comparison | None:
+        found = self._probe(self.site, direction)
+        if found and found.relative_tolerance > GROUP_GOAL and self.norm > GOAL:
+            self._probe(self._along_y(), abs(direction))
+        return found
+
+    def _bound_each(self) -> None:
+        site, parts = self.site, []
+        sizes = site.xp.where(site.size > 0, site.size, 1)
+        sizes[site.frozen] = 0
+        for element in range(site.x.size):
+            direction = directions.only(sizes, site, element)
+            if found := self._probe_group(direction):
+                parts.append(self._best_covered(direction, float(sizes[element]) / MARGIN, found))
+        if parts:
+            self._claim(math.hypot(*(part.hidden for part in parts)), parts)
+
+    def _best_covered(
+        self, direction: Array, unit: float, found: Comparison, climb: bool = False
+    ) -> _Covered:
+        """From the step that suits the whole gradient, which need not suit a typical element."""
+        site, step = self.site, found.step or self._step
+        if found.dy is site.point.dy and found.sharp:
+            best = _Covered(step, found.bound / unit, site.xp.zeros_like(self.unweighted))
+        else:
+            best = self._covered(direction, unit, step)
+        ways = longer(step, self._longest(max(site.scales))), shorter(site, step)
+        for steps in ways if climb else ():
+            for other in steps:
+                if best.total < GOAL * site.gradient_norm:
+                    return best
+                covered = self._covered(direction, unit, other)
+                if not PROGRESS * covered.total < best.total:
+                    break
+                best = covered
+            if best.step != step:
+                break
+        return best
+
+    def _covered(self, direction: Array, unit: float, step: float) -> _Covered:
+        """`unit` is the residual that an error of norm 1 almost surely exceeds."""
+        site, bound, unweighted = self.site, 0.0, self.site.point.dy != 0
+        for found in () if self.fault else cover(site, direction, step):
+            found = self._weigh(self.site, direction, found)
+            if found.tolerance < math.inf:
+                bound, unweighted = bound + found.bound, unweighted & (found.dy == 0)
+        return _Covered(step, bound / unit, unweighted, self._unseen(unweighted))
+
+    def _unseen(self, unweighted: Array) -> float:
+        """The norm of what backward gives for these outputs."""
+        dy = self.site.point.dy
+        if not count(unweighted):
+            return 0.0
+        return (
+            norm(self.site.gradient_for(dy * unweighted)) if count(dy * ~unweighted) else math.inf
+        )
+
+    def _claim(self, hidden: float, parts: Sequence[_Covered]) -> None:
+        """What backward gives for the outputs and elements that were not seen adds to `norm`."""
+        site, unweighted = self.site, functools.reduce(operator.or_, (p.unweighted for p in parts))
+        unmoved = site.claimed[~site.ordinary]
+        unseen = self._unseen(unweighted) + norm(unmoved[site.xp.isfinite(unmoved)])
+        found = (
+            ratio(hidden + unseen, site.gradient_norm) if unseen < site.gradient_norm else math.inf
+        )
+        if found < self.norm or self.norm == math.inf:
+            self.norm, self.unweighted = found, unweighted
+
+    def _weigh(self, site: Site, direction: Array, found: Comparison) -> Comparison:
+        """Take in a comparison, and get to the bottom of it if it disagrees."""
+        while found.disagrees and not (self.fault or is_flat(site, found)):
+            outcome = investigate(site, direction, found, self.others, self.rng)
             if isinstance(outcome, Fault):
                 self.fault = outcome
-                return
-            if not isinstance(outcome, Rounding) or site.exactness > 1:
-                if found.significance > 2:
-                    self.doubts.append(ratio(abs(found.residual), found.size))
-                return
-            # A fault may still stand out above the rounding.
-            site.exactness = 4 * max(outcome.level, site.exactness)
-            found = measure(site, direction, found.step)
-        self._add(direction, found)
-
-    def _add(self, direction: Array, found: Comparison) -> None:
-        self.flat.append(is_flat(self.site, found))
-        self.rough = max(self.rough, found.rough)
-        self.coarse |= found.blur > SHARP
-        longer = found.blur < COARSEST and found.step > 5 * natural_step(self.site)
-        if longer and found.noise > 1e3 * self.site.point.precision.eps:
-            self.hidden_rounding = min(self.hidden_rounding or 1, found.noise)
-        seen = found.tolerance + abs(found.residual)
-        if found.analytic:
-            self.factor = min(self.factor, ratio(seen, abs(found.analytic)))
-            self.element = min(self.element, ratio(seen, found.typical))
-        if found.blur < COARSEST:
+            elif isinstance(outcome, Dismissed):
+                self.is_smooth = False
+                if site.backward_error < outcome.backward_error * HEADROOM < 1:
+                    # A fault may still stand out above the rounding.
+                    site = replace(site, backward_error=HEADROOM * outcome.backward_error)
+                    self.site = replace(self.site, backward_error=site.backward_error)
+                    found = compare(
+                        site, direction, slopes_along(site, direction, found.step), found.dy
+                    )
+                    continue
+            elif found.significance > 2:
+                whole = max(found.size, norm(site.gradient * directions.reach(site)))
+                self.doubt = max(self.doubt, ratio(abs(found.residual), whole))
+            return found.excused()
+        if found.analytic and count(direction) >= count(site.gradient) / 2:
+            self.factor = min(self.factor, ratio(found.bound, abs(found.analytic)))
+            self.element = min(self.element, ratio(found.bound, found.typical))
+        if found.relative_tolerance < COARSEST:
             self.abs_error = max(self.abs_error, abs(found.residual) / norm(direction))
             self.rel_error = max(self.rel_error, ratio(abs(found.residual), found.size))
-
-
-def survey(
-    site: Site,
-    rng: np.random.Generator,
-    goal: float,
-    draws: Sequence[Draw] = STANDARD,
-    step: float | None = None,
-) -> Survey:
-    """Try `draws`, and then more directions until a factor of `goal` would show."""
-    result = Survey(site, non_finite_fault(site))
-    first, enough = step or natural_step(site), 0.0
-    for number, draw in enumerate((*draws, *EXTRA)):
-        done = (
-            result.is_flat
-            or not count(site.gradient)
-            or (result.factor <= goal and not result.doubts)
-        )
-        if result.fault or (number >= len(draws) and done):
-            break
-        direction = draw(site, rng)
-        if not count(direction):
-            continue
-        # A tensor of tiny values may need a step far longer than they are.
-        longest = (
-            LONGEST if draw is directions.relative else LONGEST / min(1, max(site.scales) * 10)
-        )
-        found = walk(site, direction, first, longest, enough)
-        result.weigh(direction, found, rng, ties_kept=draw is directions.tied)
-        if found.blur < USABLE and not (found.still or found.sharp or found.disagrees):
-            enough = 3 * found.blur  # the next direction is unlikely to do much better
-        if found.blur < USABLE and not found.still:
-            first = min(found.step, LONGEST)
-    return result
-
-
-def nearby(site: Site, rng: np.random.Generator) -> Site | None:
-    """A generic point, far enough away for a step not to reach back to the kinks."""
-    distance = min(300 * natural_step(site), 0.25)
-    offset = directions.jitter(site, rng)
-    if found := site.shifted(offset, distance) or site.shifted(offset, distance / 100):
         return found
-    # Values on both edges of a domain stay inside it when they move towards their mean.
-    inward = (site.x[site.ordinary].mean() - site.x) * abs(offset / directions.reach(site))
-    return site.shifted(site.xp.where(site.ordinary, inward, 0), distance)

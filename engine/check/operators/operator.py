@@ -88,10 +88,10 @@ def gradient_report(
         inputs,
         pair.backward,
         plan.settings.seed,
+        plan.options,
         names=pair.names,
         wrt=pair.wrt,
         joint=joint,
-        require=plan.options.require,
     )
 
 

@@ -1,0 +1,197 @@
+"""From a mismatch along a whole direction to a few elements that prove it, or to its dismissal."""
+
+import itertools
+import statistics
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ....kernels.arrays import Array, to_host
+from ..reductions import count, norm, quantile, ratio, thinned
+from ..report import Witness
+from . import directions
+from .ladder import LONGEST, PAST_ROUNDING, RUNG, second_opinion
+from .probe import DECISIVE, MARGIN, OUTLIER, Comparison, compare, measure, slopes_along
+from .subject import Site
+
+FALSE_ALARM = 1e-3
+"""The most often that a suspect is confirmed though its sign is as likely to turn as to stay."""
+STAKE = 0.8
+"""The share of the evidence that each round bets: 12 wins confirm, and a loss costs about three."""
+HOPELESS = 0.02
+"""Three losses in a row, which a real fault seldom has."""
+MOST_ROUNDS = 48
+JITTER = 4
+"""How many steps away each round is. Other kinks then lie within the step."""
+SMALLEST_FAULT = 1.6e-6
+"""Relative to a typical element. A backward that computes in float32 can be off by this."""
+LISTED = 64
+"""How many elements a witness names."""
+
+
+@dataclass(frozen=True)
+class Fault:
+    """A confirmed mismatch."""
+
+    site: Site
+    elements: Array
+    analytic: float
+    numeric: float
+    step: float
+    reason: str = "the gradient disagrees with finite differences"
+
+    def witness(self) -> Witness:
+        places = [self.site.locate(int(k)) for k in to_host(thinned(self.elements, LISTED))]
+        position, index = places[0]
+        indices = tuple(index for owner, index in places if owner == position)
+        return Witness(position, index, self.analytic, self.numeric, indices, self.elements.size)
+
+
+@dataclass(frozen=True)
+class Dismissed:
+    """A mismatch that is no fault."""
+
+    backward_error: float = 0.0
+    """Its relative size, if it turned out to be rounding in backward."""
+
+
+def investigate(
+    site: Site,
+    direction: Array,
+    mismatch: Comparison,
+    others: Sequence[int],
+    rng: np.random.Generator,
+) -> Fault | Dismissed | None:
+    """None if it stays undecided. `others` are the positions of the other inputs that may move."""
+    site = replace(site, noise=max(site.noise, mismatch.noise))
+    elements = _narrow(site, direction, mismatch)
+    part = directions.only(direction, site, elements)
+    found = measure(site, part, mismatch.step)
+    if not found.disagrees or second_opinion(site, part, found) is not found:
+        return Dismissed()
+    usual = _usual_slope(site, part) * float(abs(found.dy).max())
+    level = ratio(abs(found.residual), max(found.numeric_norm, found.analytic_norm, usual))
+    # An element far smaller than the others may be what cancellation left of them.
+    if abs(found.residual) < max(SMALLEST_FAULT, site.backward_error) * usual:
+        return Dismissed()
+
+    is_special = _shows_with_ties_kept(site, part, found)
+    evidence, scattered = 1.0, []
+    for there in _redrawn(site, direction, part, found, level, others, rng):
+        # A step across a jump is off the same way each time, but it is rough.
+        is_clear = there.tolerance < max(JITTER * found.tolerance, abs(found.residual) / MARGIN)
+        repeats = is_clear and there.residual / found.residual > 1 / 2
+        # A backward that is wrong at special values only: it jumps where the slope does not.
+        change = abs(there.numeric - found.numeric) + there.bound
+        won = repeats or (is_special and MARGIN * change < abs(found.residual))
+        evidence *= 1 + STAKE if won else 1 - STAKE
+        if there.disagrees and abs(there.residual) > DECISIVE * there.error_bar:
+            scattered.append(there.residual / found.residual)
+        if evidence > 1 / FALSE_ALARM:
+            unit = float(part[elements[0]]) if elements.size == 1 else float(abs(part).max())
+            slopes = found.analytic / unit + 0.0, found.numeric / unit + 0.0
+            return Fault(site, elements, *slopes, found.step)
+        if evidence < HOPELESS:
+            is_noisy = len(scattered) > 1 and min(scattered) < 0
+            return Dismissed(level * statistics.median(map(abs, scattered)) if is_noisy else 0.0)
+    return None
+
+
+def _redrawn(
+    site: Site,
+    direction: Array,
+    part: Array,
+    found: Comparison,
+    level: float,
+    others: Sequence[int],
+    rng: np.random.Generator,
+) -> Iterator[Comparison]:
+    """The comparison along `part` again and again, with point, step and rounding drawn anew."""
+    xp, distance = site.xp, min(JITTER * found.step, max(LONGEST, found.step))
+    everything = site
+    if level < PAST_ROUNDING:  # it may be the rounding of any input to a narrower type
+        distance = max(distance, min(OUTLIER * abs(found.residual) / found.size, PAST_ROUNDING))
+        everything = replace(site, positions=[*site.positions, *others])
+    sizes = everything.size.copy()
+    sizes[: site.x.size] = xp.where(direction != 0, abs(direction), site.size)
+    for _ in range(MOST_ROUNDS):
+        moved = everything.shifted(sizes * xp.asarray(rng.uniform(-1, 1, sizes.size)), distance)
+        if moved is None:  # the suspects themselves are known to have room
+            everything, sizes, distance = site, abs(part), distance / 2
+            continue
+        nearby, scale = replace(site, point=moved.point), rng.uniform(3 / 4, 3 / 2)
+        slopes = slopes_along(nearby, part, found.step * rng.uniform(1 / 2, 1))
+        dy = site.point.representable(found.dy * scale)
+        there = compare(nearby, part, slopes, dy)
+        there = replace(
+            there,
+            analytic=there.analytic / scale,
+            numeric=there.numeric / scale,
+            tolerance=there.tolerance / scale,
+        )
+        allowed = max(found.size, found.numeric_norm) / 2 + found.tolerance
+        if abs(there.numeric - found.numeric) < allowed and there.tolerance < np.inf:
+            yield there
+        elif distance > JITTER * found.step:  # so far that it is another problem
+            distance = max(distance / RUNG, JITTER * found.step)
+
+
+def _shows_with_ties_kept(site: Site, part: Array, found: Comparison) -> bool:
+    """Parting tied elements can cross a kink that five points on a line do not show."""
+    xp, moving = site.xp, part != 0
+    values, first = xp.unique(site.x[moving], return_index=True)
+    nearest = xp.minimum(xp.searchsorted(values, site.x), values.size - 1)
+    kept = xp.where(values[nearest] == site.x, part[moving][first][nearest], 0)
+    kept[site.frozen] = 0
+    return not count(kept != part) or measure(site, kept, found.step).disagrees
+
+
+def _usual_slope(site: Site, part: Array) -> float:
+    """Along `part`, if its gradients were typical: in size, or else, if far less, in effect."""
+    gradient = site.gradient if site.uncancelled is None else site.uncancelled
+    by_size, sizes = (
+        quantile(gradient, 0.5) * norm(part),
+        site.xp.where(site.size > 0, site.size, 1),
+    )
+    return min(
+        by_size, DECISIVE**2 * quantile(gradient * sizes, 0.5) * norm(part / sizes) or by_size
+    )
+
+
+def _narrow(site: Site, direction: Array, mismatch: Comparison) -> Array:
+    """Halve the direction's support for as long as a part still disagrees clearly."""
+
+    def measured(elements: Array) -> Comparison:
+        part = directions.only(direction, site, elements)
+        return measure(site, part, mismatch.step)
+
+    elements, current = site.xp.flatnonzero(direction), mismatch
+    while elements.size > 1:
+        clear = max(1.0, min(MARGIN, current.significance * 2 / 3))
+        half = elements.size // 2
+        first = measured(elements[:half])
+        if first.significance > clear and DECISIVE * abs(first.residual) > abs(current.residual):
+            elements, current = elements[:half], first
+        elif first.dy is current.dy and 2 * DECISIVE * first.bound < abs(current.residual):
+            elements = elements[half:]  # the mismatch must be there, so no call is needed
+        else:
+            tried = ((part, measured(part)) for part in _other_parts(site, elements))
+            parts = itertools.chain(itertools.islice(tried, 1), [(elements[:half], first)], tried)
+            smaller = next((pair for pair in parts if pair[1].significance > clear), None)
+            if smaller is None:
+                break
+            elements, current = smaller
+    return elements
+
+
+def _other_parts(site: Site, elements: Array) -> Iterator[Array]:
+    """The second half, and then parts for a fault whose elements lie in both halves."""
+    yield elements[elements.size // 2 :]
+    if elements.size < 3:
+        return
+    yield from (elements[::2], elements[1::2])
+    by_value = elements[site.xp.argsort(site.x[elements])]
+    cut = max(1, elements.size // 3)
+    for order in (by_value, elements):
+        yield from (site.xp.sort(order[cut:]), site.xp.sort(order[:-cut]))
