@@ -1,8 +1,6 @@
 """Runs a command, and turns each way that it can end into an exit status."""
 
 import contextlib
-import io
-import signal
 import sys
 import traceback
 from collections.abc import Sequence
@@ -10,9 +8,12 @@ from collections.abc import Sequence
 import click
 
 from ..kernels.errors import InputError, UserCodeError, printable
+from .signals import handle_signals, signal_of
+from .streams import failure_of, guard_streams
 from .terminal import Terminal
 
-SUCCESS, CHECK_FAILED, BAD_INPUT, INCONCLUSIVE, INTERRUPTED = 0, 1, 2, 3, 130
+SUCCESS, CHECK_FAILED, BAD_INPUT, INCONCLUSIVE = 0, 1, 2, 3
+_SIGNALLED = 128  # plus the signal's number, as in a shell
 _MAX_PROBLEMS = 20
 
 
@@ -25,10 +26,20 @@ class Command(click.Command):
 
 
 def execute(command: click.Command, argv: Sequence[str] | None) -> int:
-    """click's own handling would exit with 1, which here means that a gradient is wrong."""
+    """Without `argv` the process is ours, and so are its signals and streams."""
     if argv is None:
-        _prepare_process()
+        handle_signals()
+        guard_streams()
     terminal = Terminal()
+    status = _status_of(command, argv, terminal)
+    if failure := failure_of(sys.stdout):
+        terminal.error(f"stdout: cannot be written: {failure.strerror}")
+        return BAD_INPUT
+    return status
+
+
+def _status_of(command: click.Command, argv: Sequence[str] | None, terminal: Terminal) -> int:
+    """click's own handling would exit with 1, which here means that a gradient is wrong."""
     try:
         status = command.main(
             argv,
@@ -40,9 +51,10 @@ def execute(command: click.Command, argv: Sequence[str] | None) -> int:
     except click.ClickException as error:
         error.show()
         return BAD_INPUT
-    except (click.Abort, KeyboardInterrupt):
+    except (click.Abort, KeyboardInterrupt) as error:
         terminal.note("interrupted")
-        return INTERRUPTED
+        cause = error.__cause__ if isinstance(error, click.Abort) else error
+        return _SIGNALLED + signal_of(cause)
     except InputError as error:
         return _refuse(terminal, error.problems)
     except UserCodeError as error:
@@ -67,10 +79,3 @@ def _refuse(terminal: Terminal, problems: Sequence[str]) -> int:
     if terminal.wants_json:
         terminal.json({"errors": problems})
     return BAD_INPUT
-
-
-def _prepare_process() -> None:
-    if hasattr(signal, "SIGPIPE"):
-        signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # end quietly when the reader has gone
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")

@@ -19,6 +19,7 @@ from ..engine.check.operators.network import NetCheck
 from ..engine.check.operators.operator import Plan
 from ..engine.check.options import Options
 from ..engine.io.feedfile import read_feeds
+from ..engine.io.files import require_writable_folder
 from ..engine.io.jsonfile import parse_json
 from ..engine.io.netfile import load_for
 from ..engine.runtime.runner import Settings
@@ -115,9 +116,9 @@ _operator_options = options.stacked(
         help="Also check each fast kernel that applies, and compare it with the plain one.",
     ),
     _require_option,
-    click.option(
+    options.output_option(
         "--repro",
-        type=click.Path(file_okay=False, writable=True, path_type=Path),
+        trial=require_writable_folder,
         metavar="DIR",
         help="Save each failure with its inputs, to be replayed on its own.",
     ),

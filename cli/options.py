@@ -33,10 +33,17 @@ def net_argument(*, required: bool = True) -> Decorator:
     return click.argument("net", required=required, shell_complete=complete)
 
 
-def output_option(*names: str, help: str, metavar: str = "FILE") -> Decorator:
-    def check(_context: click.Context, _param: click.Parameter, path: Path | None) -> Path | None:
-        if path is not None:
-            require_writable(path)
+def output_option(
+    *names: str,
+    help: str,
+    metavar: str = "FILE",
+    trial: Callable[[Path], None] = require_writable,
+) -> Decorator:
+    """A path to write to, which is tried before the work starts."""
+
+    def check(context: click.Context, _param: click.Parameter, path: Path | None) -> Path | None:
+        if path is not None and not context.resilient_parsing:
+            trial(path)
         return path
 
     path = click.Path(path_type=Path, readable=False)

@@ -10,7 +10,7 @@ import click
 from click.core import ParameterSource
 
 from ..engine.io.feedfile import read_feeds
-from ..engine.io.files import save_tensors
+from ..engine.io.files import require_storable, save_tensors
 from ..engine.io.netfile import bundled_networks, load_for
 from ..engine.io.schema import network_schema
 from ..engine.runtime.runner import Run, Settings
@@ -41,7 +41,7 @@ Examples:
 @options.feeding
 @click.option("--fetch", multiple=True, metavar="GLOB", help="Report these variables. Repeatable.")
 @options.output_option(
-    "--save", metavar="OUT.npz", help="Save what is reported, or the trained parameters."
+    "--save", help="Save what is reported, or the trained parameters: .npz, .safetensors or .npy."
 )
 @click.option("--profile", is_flag=True, help="Time each op.")
 @click.option("--repeat", type=click.IntRange(1), metavar="N", help="Time N whole steps.")
@@ -113,6 +113,8 @@ def _run_once(
     profile: bool,
     save: Path | None,
 ) -> None:
+    if save:
+        require_storable(save, [*run.fetched, *run.offsets()])
     with terminal.progress("running", (repeat or 0) + 1) as advance:
         results = run.step()
         advance()

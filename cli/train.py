@@ -1,5 +1,6 @@
 """paddle-run --train"""
 
+import itertools
 import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
@@ -11,7 +12,7 @@ import numpy as np
 
 from ..engine.graph.network import Network
 from ..engine.io.feedfile import read_feeds
-from ..engine.io.files import save_tensors
+from ..engine.io.files import require_storable, save_tensors
 from ..engine.runtime.feed import Fed, unused_notes
 from ..engine.runtime.runner import Settings
 from ..engine.training.dataset import Dataset
@@ -64,10 +65,12 @@ def run_training(
         terminal.note(note)
     test = Dataset(network, held_out, settings.dtype, "--eval") if schedule.evals else None
 
-    def save_parameters() -> None:
-        if save:
-            save_tensors(save, trainer.parameters())
-            terminal.note(f"saved the parameters after {len(losses)} steps in {save}")
+    if save:
+        require_storable(save, trainer.parameters())
+
+    def save_parameters(path: Path) -> None:
+        save_tensors(path, trainer.parameters())
+        terminal.note(f"saved the parameters after {trainer.steps} steps in {path}")
 
     losses: list[float] = []
     epochs: list[dict[str, Any]] = []
@@ -80,10 +83,12 @@ def run_training(
                 mean = statistics.fmean(losses[-trainer.steps_per_epoch :])
                 evaluation = asdict(trainer.evaluate(test)) if test else None
                 epochs.append({"epoch": number, "loss": mean, "eval": evaluation})
+        if save:
+            save_parameters(save)
     except KeyboardInterrupt:
-        save_parameters()
+        if save and trainer.steps:
+            save_parameters(_unfinished_path(save, [feed.get(k) for k in trainer.parameters()]))
         raise
-    save_parameters()
 
     last = epochs[-1]
     report = {"network": network.source, "device": str(settings.device), "seed": settings.seed}
@@ -100,6 +105,16 @@ def run_training(
         terminal.line(line)
     terminal.line("")
     _show_epochs(terminal, network, epochs)
+
+
+def _unfinished_path(save: Path, starts: Sequence[Fed | None]) -> Path:
+    """A file may hold better weights than an unfinished run's, unless the run began from them."""
+    if not save.is_file():
+        return save
+    if all(fed and Path(fed.source).resolve() == save.resolve() for fed in starts):
+        return save
+    others = (save.with_stem(f"{save.stem}.interrupted-{n}") for n in itertools.count(1))
+    return next(path for path in others if not path.exists())
 
 
 def loss_curve(losses: Sequence[float]) -> list[str]:

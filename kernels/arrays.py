@@ -21,6 +21,11 @@ def to_host(array: Array) -> Array:
     return np.asarray(array) if module_of(array) is np else array.get()
 
 
+def is_floating(dtype: np.dtype[Any]) -> bool:
+    """Of any width. The narrow floats of ml_dtypes, such as bfloat16, are of no kind to NumPy."""
+    return dtype.kind == "f" or (np.can_cast(dtype, "f4") and not np.can_cast(dtype, "i8"))
+
+
 def is_finite(*arrays: Array) -> bool:
     """Whether every value is. A GPU is waited for once."""
     flags = [module_of(array).isfinite(array).all() for array in arrays]

@@ -3,14 +3,19 @@
 import functools
 import os
 import re
+import tempfile
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
-from .arrays import ArrayModule
+from .arrays import Array, ArrayModule, module_of
 from .errors import InputError, require
 
 _INSTALL = "install CuPy with pip install '.[cuda12]' or '.[cuda13]' in the project's folder"
+_KERNEL_BYTES = 1 << 20  # room for the compiled kernels of a net
 _TF32 = (
     "TF32 is on (CUPY_TF32), so float32 matrix products keep only about three digits; "
     "unset it before you judge accuracy"
@@ -27,6 +32,10 @@ class Device:
         """Make this the GPU that gets new arrays and kernels."""
         if self.kind == "gpu":
             self.xp.cuda.Device(self.index).use()
+
+    def current(self) -> AbstractContextManager[object]:
+        """`use`, for the length of a `with` block. CuPy works there, and not where an array is."""
+        return self.xp.cuda.Device(self.index) if self.kind == "gpu" else nullcontext()
 
     def synchronize(self) -> None:
         """Wait for queued kernels, as a timing must."""
@@ -73,6 +82,18 @@ def open_device(name: str) -> Device:
     return gpus[index]
 
 
+def device_of(arrays: Mapping[str, Array]) -> Device:
+    """The one GPU that holds any of these, or else the CPU."""
+    holders = {
+        Device("gpu", array.device.id, module_of(array)): name
+        for name, array in arrays.items()
+        if module_of(array) is not np
+    }
+    places = " and ".join(f"{name!r} is on {device}" for device, name in holders.items())
+    require(len(holders) <= 1, f"{places}; move them to one GPU")
+    return next(iter(holders), CPU)
+
+
 def list_devices() -> list[Listing]:
     cpu = Listing("cpu", True, f"{os.cpu_count()} cores, NumPy {np.__version__}")
     try:
@@ -87,6 +108,9 @@ def _gpus() -> list[Device]:
     except ImportError as error:
         cause = " ".join(str(error).split())
         raise InputError(f"no GPU: CuPy cannot be imported ({cause}); {_INSTALL}") from None
+    except OSError as error:  # it makes its cache's folder as it is imported
+        raise InputError(f"CuPy cannot start: {error}; set CUPY_CACHE_DIR") from None
+    _bypass_unwritable_cache()
     try:
         count = cupy.cuda.runtime.getDeviceCount()  # is_available() would hide the cause
     except RuntimeError as error:
@@ -94,6 +118,16 @@ def _gpus() -> list[Device]:
     require(count, "no GPU: the driver shows none")
     require(re.fullmatch(r"\d+", os.getenv("CUPY_TF32", "0")), "CUPY_TF32 must be 0 or 1")
     return [Device("gpu", index, cupy) for index in range(count)]
+
+
+def _bypass_unwritable_cache() -> None:
+    """CuPy survives a damaged cache of kernels, but raises when it cannot add to one."""
+    folder = os.getenv("CUPY_CACHE_DIR") or Path("~/.cupy/kernel_cache").expanduser()
+    try:
+        with tempfile.TemporaryFile(dir=folder) as trial:
+            trial.write(bytes(_KERNEL_BYTES))
+    except OSError:
+        os.environ["CUPY_CACHE_IN_MEMORY"] = "1"
 
 
 def _try_out(device: Device) -> None:

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 import numpy as np
 
-from .arrays import Array
+from .arrays import Array, is_floating
 from .errors import InputError, require
 from .spec import Spec
 
@@ -104,9 +104,10 @@ def check_offsets(offsets: Sequence[int], shape: Sequence[int | None]) -> None:
 
 def cast(array: Array, dtype: np.dtype[Any]) -> Array:
     """`array` in native C order as `dtype`. Only rounding to a narrower float may lose anything."""
-    require(array.dtype.kind in "biuf", f"holds {array.dtype.name} values, not real numbers")
+    is_real = array.dtype.kind in "biu" or is_floating(array.dtype)
+    require(is_real, f"holds {array.dtype.name} values, not real numbers")
     with np.errstate(all="ignore"):
-        result = np.asarray(array, dtype, order="C")
+        result = np.require(array, dtype, ["C_CONTIGUOUS", "ALIGNED", "ENSUREARRAY"])
     if np.can_cast(array.dtype, dtype):
         return result
     lost = np.isinf(result) & np.isfinite(array) if dtype.kind == "f" else result != array

@@ -10,6 +10,9 @@ import numpy as np
 from ...kernels.arrays import Array
 from ...kernels.errors import InputError, located, require
 from ..runtime.feed import Fed
+from . import safetensors_file
+
+_ZIP_SIGNATURES = b"PK\3\4", b"PK\5\6"  # the second is an empty archive's
 
 
 def read_feeds(arguments: Iterable[str]) -> dict[str, Fed]:
@@ -23,7 +26,7 @@ def read_feeds(arguments: Iterable[str]) -> dict[str, Fed]:
 
 
 def read_tensors(path: Path, name: str | None = None) -> dict[str, Array]:
-    """An archive's tensors, or an .npy file's one under `name`."""
+    """An archive's tensors. With `name`, a file's only tensor goes under that."""
     with located(path):
         return _read(path, name)
 
@@ -38,17 +41,25 @@ def _split(argument: str) -> tuple[str | None, Path]:
 
 
 def _read(path: Path, name: str | None) -> dict[str, Array]:
+    """A zip file is an .npz whatever its suffix, as version 0.1.0 saved one under any name."""
+    suffix = path.suffix.lower()
     try:
         with path.open("rb") as file:
-            if path.suffix.lower() == ".safetensors":
-                return _read_safetensors(path)
-            if name is not None:
-                require(path.suffix.lower() != ".npz", "an archive names its tensors; drop NAME=")
+            is_zip = file.peek().startswith(_ZIP_SIGNATURES)
+            if suffix == safetensors_file.SUFFIX and not is_zip:
+                tensors = safetensors_file.decode(file.read())
+            elif is_zip or suffix == ".npz" or (name is None and suffix != ".npy"):
+                tensors = _read_archive(file)
+                require(
+                    name is None or len(tensors) == 1, "an archive names its tensors; drop NAME="
+                )
+            elif name is None:
+                raise InputError(f"say whose values it holds: NAME={path}")
+            else:
                 return {name: _read_array(file)}
-            require(path.suffix.lower() != ".npy", f"say whose values it holds: NAME={path}")
-            return _read_archive(file)
     except OSError as error:
         raise InputError(f"cannot be read: {error.strerror or error}") from None
+    return {name: tensors.popitem()[1]} if name is not None and len(tensors) == 1 else tensors
 
 
 def _read_archive(file: IO[bytes]) -> dict[str, Array]:
@@ -73,16 +84,3 @@ def _read_array(file: IO[bytes]) -> Array:
         if "allow_pickle" in str(error):
             raise InputError("holds pickled objects, which are never loaded") from None
         raise InputError(f"not an .npy array, or a truncated one ({error})") from None
-
-
-def _read_safetensors(path: Path) -> dict[str, Array]:
-    try:
-        from safetensors.numpy import load_file
-    except ImportError:
-        raise InputError(
-            "reading it needs the safetensors package: pip install safetensors"
-        ) from None
-    try:
-        return load_file(path)
-    except Exception as error:
-        raise InputError(f"cannot be read as safetensors ({error})") from None

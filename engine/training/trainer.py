@@ -47,7 +47,7 @@ class Trainer:
         self.data = Dataset(network, feed, settings.dtype, "--feed")
         self.batch = settings.batch or _declared_batch(network) or network.batch or DEFAULT_BATCH
         self._loss = network.tensors[network.loss]
-        self._steps = 0
+        self.steps = 0
         self._programs: dict[bool, Program] = {}
 
         whole = network.with_backward().net
@@ -85,7 +85,7 @@ class Trainer:
                     raise InputError(program.first_non_finite())
             # One assignment, so that an interrupt never sees half an update.
             self._state = self._state | {k: results[new].copy() for k, new in self._next.items()}
-            self._steps += 1
+            self.steps += 1
             yield float(results[self._loss].mean())
 
     def evaluate(self, data: Dataset) -> Evaluation:
@@ -114,7 +114,7 @@ class Trainer:
         if program is None or program.inputs != specs:
             kept = keep if self.settings.optimize else None
             program = self._programs[training] = Program(ops, specs, kept, self.settings.context())
-        program.context.step = self._steps
+        program.context.step = self.steps
         program.feed(self._state | values)
         return program
 

@@ -1,0 +1,40 @@
+"""Ctrl-C and SIGTERM unwind a command in the same way, so that it can save and tidy up."""
+
+import signal
+import sys
+import threading
+from typing import Any, NoReturn
+
+_RETRY_SECONDS = 0.05
+
+
+class Terminated(KeyboardInterrupt):
+    """SIGTERM, as a scheduler sends it before it kills a job."""
+
+
+def handle_signals() -> None:
+    if hasattr(signal, "SIGPIPE"):
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # end quietly when the reader has gone
+    if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
+        signal.signal(signal.SIGTERM, _terminate)
+    sys.unraisablehook = _repeat_lost_signal
+
+
+def signal_of(interrupt: BaseException | None) -> signal.Signals:
+    return signal.SIGTERM if isinstance(interrupt, Terminated) else signal.SIGINT
+
+
+def _terminate(*_: object) -> NoReturn:
+    raise Terminated
+
+
+def _repeat_lost_signal(unraisable: Any) -> None:
+    """Python drops an exception in a callback from C, and LLVM makes many while it compiles."""
+    if isinstance(unraisable.exc_value, KeyboardInterrupt):
+        retry = threading.Timer(
+            _RETRY_SECONDS, signal.raise_signal, [signal_of(unraisable.exc_value)]
+        )
+        retry.daemon = True
+        retry.start()
+    else:
+        sys.__unraisablehook__(unraisable)

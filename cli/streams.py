@@ -1,0 +1,54 @@
+"""Standard streams that remember a failed write, as C's do.
+
+Python's own lose the end of a short write, raise in the midst of whichever library prints, and
+turn the exit status into 120 when their last flush fails.
+"""
+
+import io
+import os
+import sys
+from typing import Any, TextIO
+
+
+class Descriptor(io.RawIOBase):
+    """After a failure, it drops what it is given."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+        self.failure: OSError | None = None
+
+    def fileno(self) -> int:
+        return self.number
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, data: Any) -> int:
+        if self.failure is None:
+            try:
+                return os.write(self.number, data)
+            except OSError as error:
+                self.failure = error
+        return len(data)
+
+
+def guard_streams() -> None:
+    sys.stdout, sys.stderr = _guarded(sys.stdout), _guarded(sys.stderr)
+
+
+def failure_of(stream: TextIO) -> OSError | None:
+    stream.flush()
+    descriptor = getattr(getattr(stream, "buffer", None), "raw", None)
+    return descriptor.failure if isinstance(descriptor, Descriptor) else None
+
+
+def _guarded(stream: Any) -> Any:
+    """A stream that was closed from the start is None. A terminal keeps Python's own."""
+    if stream not in (sys.__stdout__, sys.__stderr__):
+        return stream  # the program that calls us has its own
+    if stream and stream.isatty():
+        stream.reconfigure(errors="backslashreplace")
+        return stream
+    number, encoding = (stream.fileno(), stream.encoding) if stream else (-1, "utf-8")
+    buffer = io.BufferedWriter(Descriptor(number))
+    return io.TextIOWrapper(buffer, encoding, "backslashreplace", line_buffering=True)
