@@ -3,10 +3,10 @@
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
-from functools import cached_property
 from typing import Any, Literal, TypeVar
 
 from .attributes import Attribute, declared_attributes
+from .concurrency import cached_property
 from .errors import InputError
 from .kernel import Function, Kernel
 from .samples import Sample

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from .concurrency import loading
 from .declaration import Composite, Operator, Slot
 from .errors import InputError, located, require, unknown, user_code
 from .kernel import Function, Kernel
@@ -131,11 +132,13 @@ def _register(declared: Operator | Composite, aliases: Sequence[str], replace: b
 
 @functools.cache
 def _load_built_in() -> None:
-    for family in pkgutil.iter_modules(importlib.import_module(_BUILT_IN).__path__):
-        importlib.import_module(f"{_BUILT_IN}.{family.name}")
+    with loading:
+        for family in pkgutil.iter_modules(importlib.import_module(_BUILT_IN).__path__):
+            importlib.import_module(f"{_BUILT_IN}.{family.name}")
 
 
 @functools.cache
 def _import_if_present(module: str) -> None:
-    if importlib.util.find_spec(module):
-        importlib.import_module(module)
+    with loading:
+        if importlib.util.find_spec(module):
+            importlib.import_module(module)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from ...kernels import registry
+from ...kernels.concurrency import cached_property
 from ...kernels.declaration import GRAD
 from ...kernels.devices import CPU, Device
 from ...kernels.errors import InputError, require
@@ -104,7 +105,7 @@ class Call:
             offered["subnet_context"] = self._subnet_context
         return offered
 
-    @functools.cached_property
+    @cached_property
     def _subnet_context(self) -> Context:
         """A held net runs as the net around it does, but counts steps of its own."""
         return Context(self.context.device, self.context.kernels)

@@ -1,5 +1,6 @@
 """How the fused kernels are compiled."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -7,6 +8,8 @@ import numba
 from numba.extending import register_jitable
 
 from .. import formulas
+from ..concurrency import loading
+from .cache import KernelCache
 
 # Sums may be reordered, so that they vectorise, but NaN and infinity keep their meaning.
 _OPTIONS = {"nogil": True, "error_model": "numpy", "fastmath": {"reassoc", "contract"}}
@@ -17,16 +20,18 @@ for _formula in filter(callable, vars(formulas).values()):
 
 
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Compile on first use, and keep the result on disk if there is somewhere to write.
+    """Compile on first use, and keep the result on disk if there is somewhere to write."""
+    kernel: Any = numba.njit(function, **_OPTIONS)
+    with contextlib.suppress(RuntimeError):  # no folder can be written
+        kernel._cache = KernelCache(function)  # where `cache=True` puts numba's own
+    compile_unlocked = kernel.compile
 
-    numba notices changes to the function's own file only: after editing `formulas.py`, `rows.py`
-    or `simd.py`, delete the `__pycache__` here.
-    """
-    try:
-        kernel: Callable[..., Any] = numba.njit(function, cache=True, **_OPTIONS)
-    except RuntimeError:
-        kernel = numba.njit(function, **_OPTIONS)
-    return kernel
+    def compile_locked(signature: Any) -> Any:
+        with loading:
+            return compile_unlocked(signature)
+
+    kernel.compile = compile_locked
+    return kernel  # type: ignore[no-any-return]
 
 
 def inlined(function: Callable[..., Any]) -> Callable[..., Any]:

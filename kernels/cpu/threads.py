@@ -17,6 +17,7 @@ import numpy as np
 from threadpoolctl import ThreadpoolController
 
 from ..arrays import Array
+from ..concurrency import blas_setting
 
 T = TypeVar("T")
 
@@ -25,7 +26,6 @@ GRAIN = 1 << 16
 
 _BLAS = ThreadpoolController().select(user_api="blas").lib_controllers
 THREADS: int = min((library.num_threads for library in _BLAS), default=os.cpu_count() or 1)
-_blas_setting = threading.Lock()
 
 
 def share(task: Callable[..., T], count: int, work: int, *arguments: Any) -> list[T]:
@@ -87,7 +87,7 @@ def _inbox(_process: int, _worker: int) -> SimpleQueue[Any]:
 
 @contextmanager
 def one_blas_thread() -> Iterator[None]:
-    with _blas_setting:
+    with blas_setting:
         before = [library.num_threads for library in _BLAS]
         try:
             for library in _BLAS:

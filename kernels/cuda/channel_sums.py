@@ -1,12 +1,11 @@
 """Launches the kernels that are built on channel_sums.cu."""
 
-import functools
 from typing import Any
 
 import numpy as np
 
 from ..arrays import Array, ArrayModule
-from .launch import THREADS, WARP, Kernels, blocks_for, read, team_size
+from .launch import THREADS, WARP, Kernels, blocks_for, cached, read, team_size
 
 _LONG_RUN = 8
 """From this many neighbouring values of one channel up, threads read along the run."""
@@ -16,7 +15,7 @@ _TERMS_IN_ONE_LAUNCH = 32
 """A thread takes up to this many terms, if that saves the second launch."""
 
 
-@functools.cache
+@cached
 def with_channel_sums(
     source: str, xp: ArrayModule, dtype: np.dtype[Any], channels: int, inner: int, **constants: int
 ) -> Kernels:

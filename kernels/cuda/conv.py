@@ -1,6 +1,5 @@
 """Convolution: the whole batch unfolded by im2col, then one cuBLAS product for each result."""
 
-import functools
 import math
 from typing import Any
 
@@ -11,7 +10,7 @@ from ..ops.conv import conv2d
 from ..spec import Shape, Spec
 from ..windows import Pair, Window
 from .channel_sums import sum_channels
-from .launch import Kernels, servable
+from .launch import Kernels, cached, servable
 from .windows import with_window
 
 
@@ -21,7 +20,7 @@ def _fits_cublas(x: Spec, filters: Spec, *others: Spec | None, paddings: Pair) -
     return servable(x, filters, *others) and x.shape[0] * math.prod(padded) < 2**31
 
 
-@functools.cache
+@cached
 def _kernels(
     xp: ArrayModule, dtype: np.dtype[Any], image: Shape, filters: Shape, *steps: Pair
 ) -> Kernels:

@@ -18,6 +18,9 @@ THREADS = 256
 WARP = 32
 _C_TYPES = {"float32": "float", "float64": "double"}
 
+cached = functools.lru_cache(256)
+"""For what depends on a layer's sizes, of which a long process may see any number."""
+
 
 def servable(*specs: Spec | None) -> bool:
     """Whether the fused kernels take these tensors. Empty ones are left to the plain kernels."""
@@ -62,4 +65,4 @@ class Kernels:
         self.launch(name, (blocks_for(count, THREADS),), count, *arguments)
 
 
-compiled = functools.cache(Kernels)
+compiled = cached(Kernels)

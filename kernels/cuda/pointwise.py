@@ -8,7 +8,7 @@ import numpy as np
 from ..arrays import Array, ArrayModule
 from ..declaration import Operator
 from ..kernel import Function
-from .launch import Kernels, servable
+from .launch import Kernels, cached, servable
 from .tracing import positional, traced
 
 _KERNEL = """
@@ -19,7 +19,7 @@ KERNEL pointwise(Index count, Out out, {parameters}) {{
 """
 
 
-@functools.cache
+@cached
 def _kernels(formula: Function, xp: ArrayModule, dtype: np.dtype[Any], **attrs: Any) -> Kernels:
     parameters = ", ".join(f"In {name}" for name in positional(formula))
     values = ", ".join(f"{name}[i]" for name in positional(formula))

@@ -1,6 +1,5 @@
 """Pooling, in one launch each way."""
 
-import functools
 from typing import Any
 
 import numpy as np
@@ -8,11 +7,11 @@ import numpy as np
 from ..arrays import Array, ArrayModule
 from ..ops.pool import pool2d
 from ..windows import Pair, Window
-from .launch import Kernels, servable
+from .launch import Kernels, cached, servable
 from .windows import with_window
 
 
-@functools.cache
+@cached
 def _kernels(xp: ArrayModule, dtype: np.dtype[Any], pool_type: str, *window: Pair) -> Kernels:
     return with_window("pool", xp, dtype, Window(*window), MAX=pool_type == "max")
 

@@ -1,17 +1,16 @@
 """Launches the kernels that are built on rows.cu."""
 
-import functools
 from typing import Any
 
 import numpy as np
 
 from ..arrays import Array, ArrayModule
-from .launch import THREADS, Kernels, blocks_for, read, team_size
+from .launch import THREADS, Kernels, blocks_for, cached, read, team_size
 
 _VALUES_PER_THREAD = 4
 
 
-@functools.cache
+@cached
 def _kernels(source: str, xp: ArrayModule, dtype: np.dtype[Any], width: int) -> Kernels:
     team = team_size(blocks_for(width, _VALUES_PER_THREAD), THREADS)
     return Kernels(read("rows") + source, xp, dtype, WIDTH=width, TEAM=team)
