@@ -7,6 +7,7 @@ import numpy as np
 
 from paddle_netop.engine import create_op, grad_op, run
 from paddle_netop.engine.check.operators.samples import one_op_network, sample_variables
+from paddle_netop.engine.runtime.runner import Run
 
 ROOT = Path(__file__).parents[1]
 DATA = ROOT / "tests" / "data"
@@ -44,3 +45,17 @@ def forward_and_backward(description, scope, dy=None):
 
 def sample_network(declared, sample):
     return one_op_network(declared, sample_variables(declared, sample), sample.attrs)
+
+
+def spoilt_feeds(network, values):
+    """Pairs of feeds: a clean one, and a copy with one of `values` somewhere in one tensor."""
+    rng = np.random.default_rng(0)
+    floats = [name for name, variable in network.variables.items() if variable.is_float]
+    clean = Run(network, fetch=[*floats, *network.starts]).step()
+    for name in network.starts:
+        clean[f"{name}@GRAD"] = rng.normal(size=clean.pop(name).shape)
+    for name, tensor in clean.items():
+        for value in values if tensor.size else ():
+            spoilt = tensor.copy()
+            spoilt.flat[rng.integers(tensor.size)] = value
+            yield clean, clean | {name: spoilt}

@@ -7,6 +7,7 @@ from ..windows import Pair, Window
 from . import winograd
 from .im2col import Im2col
 from .jit import compiled
+from .outliers import is_even
 from .product import FLOPS_PER_ELEMENT
 from .rows import as_planes, total
 from .threads import one_blas_thread, share, share_sum
@@ -16,7 +17,8 @@ def _method(
     x: Array, filters: Array, strides: Pair, paddings: Pair, dilations: Pair, groups: int
 ) -> Im2col | winograd.Winograd:
     window = Window(x.shape[2:], filters.shape[2:], strides, paddings, dilations)
-    if winograd.applies(x.shape[1], len(filters), len(x), window, groups):
+    applies = winograd.applies(x.shape[1], len(filters), len(x), window, groups)
+    if applies and is_even(filters[None]):
         return winograd.Winograd(x, filters, window)
     return Im2col(x, filters, window, groups)
 

@@ -26,7 +26,8 @@ def _scaled(values: Array, bases: Array, pow: float, out: Array) -> None:
     """values · bases^-pow. Square roots vectorise and powers do not, so usual powers use roots."""
     if pow == 0.75:
         for i in range(len(out)):
-            out[i] = values[i] / np.sqrt(bases[i] * np.sqrt(bases[i]))
+            root = np.sqrt(bases[i])
+            out[i] = values[i] / (root * np.sqrt(root))
     elif pow == 0.5:
         for i in range(len(out)):
             out[i] = values[i] / np.sqrt(bases[i])

@@ -4,8 +4,12 @@ With d a 6×6 tile of the image and g a filter, the outputs are Aᵀ[(G g Gᵀ) 
 over channels, each of the 36 products is a matrix product. The gradients are the adjoints of
 the same steps. Images are cut into slabs of 16 channels that lie last, so that the transforms
 vectorise over them.
+
+The transforms mix all of a tile, and cancel only to rounding. So a NaN or a huge value would reach
+outputs whose windows do not hold it, and images that have one are left to im2col.
 """
 
+import functools
 import math
 from collections.abc import Iterator
 
@@ -13,7 +17,9 @@ import numpy as np
 
 from ..arrays import Array
 from ..windows import Window
+from .im2col import Im2col
 from .jit import compiled, inlined
+from .outliers import is_even
 from .scratch import scratch
 from .simd import SHORT, WIDE, sandwich, transpose_block
 
@@ -116,6 +122,7 @@ _FROM_IMAGE, _FROM_OUTPUT, _TO_OUTPUT, _TO_IMAGE = range(4)
 class Winograd:
     def __init__(self, x: Array, filters: Array, window: Window) -> None:
         self.x, self.paddings = x, window.paddings
+        self.direct = functools.partial(Im2col, x, filters, window, 1)
         self.taps = filters.reshape(*filters.shape[:2], 9)
         self.transform = _FILTER_TRANSFORM.astype(x.dtype)
 
@@ -129,7 +136,8 @@ class Winograd:
     def forward(self, bias: Array | None, y: Array, start: int, stop: int) -> None:
         inputs, seen, outputs, products, filters = self._scratch((36, *self.taps.shape[1::-1]))
         self._transform_filters(self.taps.swapaxes(0, 1), filters)
-        for images, blocks in self._blocks(start, stop):
+        uneven: list[slice] = []
+        for images, blocks in self._blocks(start, stop, [self.x], uneven):
             _to_canvas(np.ascontiguousarray(self.x[images]), *self.paddings, inputs)
             for corners in blocks:
                 _transform(_FROM_IMAGE, inputs, corners, seen)
@@ -138,6 +146,8 @@ class Winograd:
                     products[7] += bias  # the product at (1, 1), which every output gets once
                 _transform(_TO_OUTPUT, outputs, corners, products)
             _from_canvas(outputs, 0, 0, y[images])
+        for images in uneven:  # only now, since im2col takes the scratch space
+            self.direct().forward(bias, y, images.start, images.stop)
 
     def backward(
         self, dy: Array, dx: Array | None, want_filters: bool, start: int, stop: int
@@ -148,7 +158,9 @@ class Winograd:
         self._transform_filters(self.taps, filters)
         doutputs.fill(0)
         dfilters.fill(0)
-        for images, blocks in self._blocks(start, stop):
+        uneven: list[slice] = []
+        operands = [dy, self.x] if want_filters else [dy]
+        for images, blocks in self._blocks(start, stop, operands, uneven):
             _to_canvas(np.ascontiguousarray(dy[images]), 0, 0, doutputs)
             if want_filters:
                 _to_canvas(np.ascontiguousarray(self.x[images]), *self.paddings, inputs)
@@ -164,7 +176,11 @@ class Winograd:
                     _transform(_TO_IMAGE, dinputs, corners, seen)
             if dx is not None:
                 _from_canvas(dinputs, *self.paddings, dx[images])
-        return dfilters.reshape(36, -1).T @ self.transform
+        total = dfilters.reshape(36, -1).T @ self.transform
+        for images in uneven:
+            rest = self.direct().backward(dy, dx, want_filters, images.start, images.stop)
+            total += rest.reshape(total.shape)
+        return total
 
     def _transform_filters(self, taps: Array, out: Array) -> None:
         np.matmul(self.transform, taps.reshape(-1, 9).T, out=out.reshape(36, -1))
@@ -180,9 +196,15 @@ class Winograd:
         arrays[0].fill(0)
         return arrays
 
-    def _blocks(self, start: int, stop: int) -> Iterator[tuple[slice, list[Array]]]:
+    def _blocks(
+        self, start: int, stop: int, operands: list[Array], uneven: list[slice]
+    ) -> Iterator[tuple[slice, list[Array]]]:
+        """Images with an outlier go to `uneven`. The others are in cache from the search."""
         for first in range(start, stop, self.images):
-            count = min(self.images, stop - first)
-            corners = self.corners[: count * self.tiles_per_image]
+            images = slice(first, min(first + self.images, stop))
+            if not all(is_even(operand[images]) for operand in operands):
+                uneven.append(images)
+                continue
+            corners = self.corners[: (images.stop - first) * self.tiles_per_image]
             blocks = [corners[at : at + self.block] for at in range(0, len(corners), self.block)]
-            yield slice(first, first + count), blocks
+            yield images, blocks

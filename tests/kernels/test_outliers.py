@@ -1,0 +1,78 @@
+"""A NaN, an infinity or a huge value reaches only the outputs that the plain kernel lets it."""
+
+import numpy as np
+import pytest
+from support import ROOT, sample_network, spoilt_feeds
+
+from paddle_netop.engine.check.operators.samples import samples_of
+from paddle_netop.engine.io.netfile import load_network
+from paddle_netop.engine.runtime.feed import Fed
+from paddle_netop.engine.runtime.runner import Run, Settings
+from paddle_netop.kernels import Sample, registry
+from paddle_netop.kernels.cpu import winograd
+from paddle_netop.kernels.cpu.outliers import is_even
+from paddle_netop.kernels.declaration import Operator
+
+WINOGRAD = Sample((3, 16, 17, 19), (16, 16, 3, 3), (16,), paddings=[1, 1])
+CASES = [
+    pytest.param(sample_network(declared, sample), id=f"{name}-{index}")
+    for name, declared in registry.registered().items()
+    if isinstance(declared, Operator) and name == declared.type
+    if registry.fast_kernels(declared, "cpu")
+    for index, sample in enumerate([*samples_of(declared), *[WINOGRAD] * (name == "conv2d")])
+]
+
+
+def results(network, feed, kernels, dtype="float32"):
+    feed = {name: Fed(value) for name, value in feed.items()}
+    return Run(network.with_backward(), feed, Settings(dtype=dtype, kernels=kernels)).step()
+
+
+def assert_confined(network, clean, spoilt, dtype="float32"):
+    before, plain = (results(network, feed, "plain", dtype) for feed in (clean, spoilt))
+    for name, fast in results(network, spoilt, "fast", dtype).items():
+        for kind in np.isnan, np.isposinf, np.isneginf:
+            np.testing.assert_array_equal(kind(fast), kind(plain[name]), f"{name} {kind.__name__}")
+        spared = before[name] == plain[name]
+        tolerance = 300 * np.finfo(dtype).eps * np.abs(before[name]).max(initial=1)
+        np.testing.assert_allclose(fast[spared], plain[name][spared], 0, tolerance, err_msg=name)
+
+
+@pytest.mark.parametrize("network", CASES)
+def test_one_value_in_any_input_or_output_gradient(network):
+    for clean, spoilt in spoilt_feeds(network, [np.nan, np.inf, -np.inf, -1e5, 1e12]):
+        assert_confined(network, clean, spoilt)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize(
+    ("background", "region"),
+    [(0, np.s_[1, 3, 8, 8]), (1, np.s_[1, 3, 8, 8]), (1, np.s_[1, 3]), (1, np.s_[1, :, :9])],
+    ids=["alone", "pixel", "channel", "half"],
+)
+def test_winograd_confines_a_no_data_marker(dtype, background, region):
+    network = sample_network(registry.find("conv2d"), WINOGRAD)
+    x = background * np.random.default_rng(0).normal(size=WINOGRAD.inputs[0])
+    marked = x.copy()
+    marked[region] = -9999e3
+    assert_confined(network, {"X": x}, {"X": marked}, dtype)
+
+
+def test_winograd_does_not_overflow_where_a_direct_sum_fits():
+    network = sample_network(registry.find("conv2d"), WINOGRAD)
+    x = np.random.default_rng(0).uniform(-1e37, 1e37, WINOGRAD.inputs[0])
+    feed = {"X": x, "Filter": np.full(WINOGRAD.inputs[1], 1e-3)}
+    assert np.isfinite(results(network, feed, "fast")["Out"]).all()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_ordinary_activations_and_gradients_have_no_outlier(dtype):
+    a, b = np.random.default_rng(0).normal(size=(2, 8, 16, 28, 28))
+    for values in a, a * 1e-9, np.maximum(a, 0), a * b, a * (b > 1), np.zeros_like(a):
+        assert is_even(values.astype(dtype))
+
+
+def test_the_benchmark_keeps_to_winograd(monkeypatch):
+    monkeypatch.delattr(winograd.Im2col, "__init__")  # so that using it raises
+    network = load_network(ROOT / "benchmarks" / "networks" / "conv_block.json")
+    assert np.isfinite(results(network, {}, "fast")["loss"])
