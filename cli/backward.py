@@ -13,7 +13,7 @@ from ..engine.graph.descriptions import describe
 from ..engine.graph.net import NetOp
 from ..engine.graph.op import EMPTY, Op
 from ..engine.io.drawing import dot, mermaid
-from ..engine.io.netfile import load_network, save_network
+from ..engine.io.netfile import load_network, require_network_path, save_network
 from ..engine.runtime.runner import check_shapes
 from ..kernels.errors import located
 from ..kernels.spec import Shape
@@ -41,7 +41,12 @@ Examples:
     help="Print it as a tree, or draw forward and backward as a graph.",
 )
 @click.option("--no-grad", multiple=True, metavar="NAME", help="Freeze a variable. Repeatable.")
-@options.output_option("-o", "--output", help="Save forward plus backward as a runnable network.")
+@options.output_option(
+    "-o",
+    "--output",
+    trial=require_network_path,
+    help="Save forward plus backward as a runnable network.",
+)
 @options.shaping
 @options.common
 def command(

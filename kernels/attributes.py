@@ -10,6 +10,7 @@ import msgspec
 
 from .errors import InputError, unknown
 from .kernel import OPT_INS, Function, keyword_parameters
+from .variable import NON_FINITE
 
 _LIMIT = 2**31 - 1  # GPU kernels take attributes as C ints
 Integer = Annotated[int, msgspec.Meta(ge=-_LIMIT, le=_LIMIT)]
@@ -51,7 +52,7 @@ def checked_attributes(
     for name, attribute in declared.items():
         if name in given:
             try:
-                values[name] = convert(given[name], attribute.type)
+                values[name] = _attribute_value(given[name], attribute.type)
             except InputError as error:
                 problems.append(f"attribute {name!r}: {error}")
         elif not attribute.required:
@@ -61,6 +62,23 @@ def checked_attributes(
     if problems:
         raise InputError(*problems)
     return values
+
+
+def _attribute_value(value: Any, expected: Any) -> Any:
+    """JSON has no infinity and no NaN, so a file spells them as strings."""
+    try:
+        return convert(value, expected)
+    except InputError:
+        numeric = _with_numbers(value)
+        if numeric == value:
+            raise
+        return convert(numeric, expected)
+
+
+def _with_numbers(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_with_numbers(entry) for entry in value]
+    return float(value) if isinstance(value, str) and value in NON_FINITE else value
 
 
 def convert(value: Any, expected: Any) -> Any:

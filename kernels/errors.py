@@ -1,10 +1,11 @@
 """The two ways that a run can go wrong through no fault of ours."""
 
-import difflib
 import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+from .spelling import Vocabulary
 
 _ROOT = Path(__file__).parents[1]
 _OUR_FOLDERS = tuple(_ROOT / name for name in ("cli", "engine", "kernels"))
@@ -80,18 +81,6 @@ def require(condition: object, problem: str) -> None:
         raise InputError(problem)
 
 
-def nearest(name: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
-    by_folded = {candidate.casefold(): candidate for candidate in known}
-    close = difflib.get_close_matches(name.casefold(), by_folded, 1, cutoff)
-    return by_folded[close[0]] if close else None
-
-
 def unknown(kind: str, name: str, known: Iterable[str]) -> str:
-    """Say that `name` is unknown, with the nearest known name or, if they are few, all of them."""
-    known = list(known)
-    problem = f"unknown {kind} {name!r}"
-    if close := nearest(name, known):
-        return f"{problem}; did you mean {close!r}?"
-    if 0 < len(known) <= 8:
-        return f"{problem}; the choices are {', '.join(map(repr, known))}"
-    return problem
+    """Say that `name` is unknown, with the nearest known name. For many, share a `Vocabulary`."""
+    return Vocabulary(known).unknown(kind, name)

@@ -8,6 +8,8 @@ from ...kernels.declaration import GRAD, Slot
 from ...kernels.errors import InputError, require, unknown
 from .assignment import first_overwrite
 from .descriptions import create_op
+from .hygiene import with_distinct_seeds
+from .names import Names
 from .net import NetOp
 from .op import EMPTY, Generated, Op
 
@@ -44,12 +46,22 @@ def grad_op(op: Op) -> Op:
 
 def backward(op: Op | NetOp, no_grad: Collection[str] = (), loss: str | None = None) -> Op | NetOp:
     """The op that turns the gradients of `starts(op, no_grad, loss)` into those of op's inputs."""
+    return backward_among(op, (), no_grad, loss)
+
+
+def backward_among(
+    op: Op | NetOp, declared: Iterable[str], no_grad: Collection[str], loss: str | None
+) -> Op | NetOp:
+    """`backward`, keeping clear of `declared` names too, which `op` may never read."""
     require(isinstance(op, Op) or op.sealed, "seal a net before differentiating it")
     for leaf in op.leaves():
         require(not leaf.is_grad, f"{leaf}: a grad op cannot be differentiated again")
     overwritten = first_overwrite(op)
     require(overwritten is None, f"{overwritten!r} is overwritten; apply single_assignment first")
-    return _Mirror(op, _varying(op, no_grad), starts(op, no_grad, loss)).build(op)
+    if isinstance(op, NetOp):
+        op = with_distinct_seeds(op)  # as when it runs
+    taken = {*declared, *(name for leaf in op.leaves() for name in leaf.reads + leaf.writes)}
+    return _Mirror(op, _varying(op, no_grad), starts(op, no_grad, loss), taken).build(op)
 
 
 def starts(op: Op | NetOp, no_grad: Collection[str] = (), loss: str | None = None) -> list[str]:
@@ -93,19 +105,25 @@ def _shared(a: Path, b: Path) -> int:
 class _Mirror:
     """Finds who writes each gradient, then builds the nets in reverse."""
 
-    def __init__(self, root: Op | NetOp, varying: set[str], starts: list[str]) -> None:
+    def __init__(
+        self, root: Op | NetOp, varying: set[str], starts: list[str], taken: set[str]
+    ) -> None:
         self.varying = varying
         self.supplied = set(starts)
         self.producers: dict[str, Path] = {}
         self.writers: defaultdict[str, list[Path]] = defaultdict(list)
         self._find_writers(root, ())
+        # Users ask for a gradient by its name, so that one cannot give way.
+        if clashes := taken.intersection(name + GRAD for name in self.supplied):
+            raise InputError(f"{min(clashes)!r} is the name that backward gives to a gradient")
+        self.names = Names(taken)
 
         self.parts: dict[str, list[str]] = {}
         self.sums: defaultdict[Path, list[Op]] = defaultdict(list)
         shared = (name for name, paths in self.writers.items() if len(paths) > 1)
         for uid, name in enumerate(shared):
             paths = self.writers[name]
-            parts = [f"{name}{GRAD}{RENAME}{uid}@{i}" for i in range(len(paths))]
+            parts = [self.names.fresh(f"{name}{GRAD}{RENAME}{uid}@{i}") for i in range(len(paths))]
             # The sum follows the last writer, in the innermost net that holds the first too. It
             # goes deeper if that would put it after the grad op that reads it.
             last = paths[-1]
@@ -141,7 +159,7 @@ class _Mirror:
     def _grad_ops(self, op: Op) -> list[Op | NetOp]:
         grad = grad_op(op)
         missing = [v for v in _differentiable(op.output_entries()) if v not in self.supplied]
-        zeros = {name + GRAD: name + ZERO for name in missing}
+        zeros = {name + GRAD: self.names.fresh(name + ZERO) for name in missing}
         inputs = {
             slot: tuple(zeros.get(name, name) for name in names)
             for slot, names in grad.input_slots.items()
@@ -149,7 +167,9 @@ class _Mirror:
         outputs = {
             slot: tuple(map(self._target, names)) for slot, names in grad.output_slots.items()
         }
-        fills = [generated_op("fill_zeros_like", [name], name + ZERO, "zeros") for name in missing]
+        fills = [
+            generated_op("fill_zeros_like", [name], zeros[name + GRAD], "zeros") for name in missing
+        ]
         return [*fills, replace(grad, input_slots=inputs, output_slots=outputs)]
 
     def _target(self, gradient: str) -> str:

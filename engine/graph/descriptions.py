@@ -1,17 +1,20 @@
 """Ops from their descriptions, as a network file has them, and back."""
 
+from collections import Counter
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import msgspec
 
 from ...kernels import registry
 from ...kernels.attributes import checked_attributes, convert
-from ...kernels.declaration import Composite, Operator
+from ...kernels.declaration import GRAD, Composite, Operator
 from ...kernels.errors import InputError, Problems, located, require, unknown, user_code
 from ...kernels.variable import name_seed
 from .arguments import read_arguments
-from .limits import MAX_DEPTH
+from .limits import MAX_DEPTH, holds_backward
+from .names import Names
 from .net import NetOp
 from .op import Arguments, Op, as_declared, label
 
@@ -46,7 +49,8 @@ def create_op(description: Description) -> Op | NetOp:
 
 
 def create_net(descriptions: list[Any]) -> NetOp:
-    return _create_net(NetEntry("net", descriptions), "ops", 0)
+    depth = -MAX_DEPTH if holds_backward(descriptions) else 0
+    return _create_net(NetEntry("net", descriptions), "ops", depth)
 
 
 def describe(op: Op | NetOp) -> dict[str, Any]:
@@ -85,11 +89,41 @@ def _create(description: Any, place: str, depth: int) -> Op | NetOp:
     if isinstance(declared, Operator):
         return _complete(declared, inputs, outputs, attrs, entry.name, place)
     arguments = {**inputs, **outputs}
-    names = [as_declared(slot, arguments[slot.name]) for slot in declared.inputs + declared.outputs]
-    with located(where), user_code(where):
-        expansion = declared.plain(names, attrs)
-    children = (_create(child, f"{where} →", depth + 1) for child in expansion)
-    return NetOp(children, name=entry.name, type=declared.type).seal()
+    net = _expand(declared, arguments, attrs, where, depth)
+    return NetOp(net.ops, name=entry.name, type=declared.type).seal()
+
+
+def _expand(
+    composite: Composite, arguments: Arguments, attrs: dict[str, Any], where: str, depth: int
+) -> NetOp:
+    """The composite's ops. Whatever else than its outputs they write is a temporary."""
+
+    def expand(alias: Mapping[str, str]) -> NetOp:
+        names = [
+            as_declared(slot, [alias.get(name, name) for name in arguments[slot.name]])
+            for slot in composite.inputs + composite.outputs
+        ]
+        with located(where), user_code(where):
+            expansion = composite.plain(names, attrs)
+        return NetOp([_create(child, f"{where} →", depth + 1) for child in expansion]).seal()
+
+    inputs = dict.fromkeys(name for slot in composite.inputs for name in arguments[slot.name])
+    outputs = {name for slot in composite.outputs for name in arguments[slot.name]}
+    net = expand({})
+    own = [name for name in net.outputs if name not in outputs]
+    if clashes := [name for name in own if name in inputs]:
+        # An input has a temporary's name. Expanded under an alias, the two can then trade names.
+        names = Names([*inputs, *net.outputs])
+        alias = {name: names.fresh(name) for name in clashes}
+        trade = alias | {other: name for name, other in alias.items()}
+
+        def traded(name: str) -> str:
+            return trade.get(name, name)
+
+        net = expand(alias).map(lambda op: op.renamed(traded, traded))
+        own = [name for name in net.outputs if name not in outputs and name not in inputs]
+    temporaries = frozenset(own)
+    return net.map(lambda op: replace(op, temporaries=temporaries & {*op.reads, *op.writes}))
 
 
 def _create_net(entry: NetEntry, prefix: str, depth: int) -> NetOp:
@@ -131,15 +165,23 @@ def _complete(
 ) -> Op:
     """Fill in what a description may leave out but the grad op must share."""
     first = next(names[0] for names in outputs.values() if names)
+    names = Names(name for names in (*inputs.values(), *outputs.values()) for name in names)
     kept = {
-        slot.name: (f"{first}@{slot.name}",)
+        slot.name: (names.fresh(f"{first}@{slot.name}"),)
         for slot in operator.outputs
         if slot.grad_needs in ("value", "shape") and not outputs[slot.name]
     }
+    temporaries = frozenset(name for (name,) in kept.values())
+    op = Op(operator, inputs, {**outputs, **kept}, attrs, name, place, temporaries=temporaries)
     if attrs.get("seed", 0) is None:
-        attrs["seed"] = name_seed(first) >> 1
-    op = Op(operator, inputs, {**outputs, **kept}, attrs, name, place)
-    writes = op.writes
-    if len(set(writes)) < len(writes):
-        raise InputError(f"{op}: writes {max(writes, key=writes.count)!r} twice")
+        seed = name_seed(_first_result(op) if op.is_grad else first) >> 1
+        op = replace(op, attrs={**attrs, "seed": seed}, seed_is_implied=True)
+    if len(set(op.writes)) < len(op.writes):
+        raise InputError(f"{op}: writes {Counter(op.writes).most_common(1)[0][0]!r} twice")
     return op
+
+
+def _first_result(grad: Op) -> str:
+    """The forward op's first output, so that a grad op which is written out draws as it did."""
+    gradients = (name for slot, name in grad.input_entries() if slot.name.endswith(GRAD))
+    return next(gradients, "").removesuffix(GRAD)

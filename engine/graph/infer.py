@@ -1,24 +1,29 @@
 """Shapes and types for a whole net, worked out before any kernel runs."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ...kernels.declaration import GRAD, Operator, Slot
-from ...kernels.errors import InputError, Problems, require, unknown, user_code
+from ...kernels.errors import InputError, Problems, require, user_code
 from ...kernels.kernel import Kernel
 from ...kernels.spec import Spec
+from ...kernels.spelling import Vocabulary
 from ...kernels.variable import MAX_AXES
 from .op import EMPTY, Op, as_declared
+
+_MAX_LISTED = 4
 
 
 def infer(ops: Iterable[Op], inputs: Mapping[str, Spec]) -> dict[str, Spec]:
     """The spec of every variable. A fault hides only the ops that depend on it."""
     specs, problems = dict(inputs), Problems()
     unknowable: set[str] = set()
+    vocabulary = functools.cache(lambda: Vocabulary(specs))
     for op in ops:
         if unknowable.isdisjoint(op.reads):
             with problems.at(op):
-                specs.update(infer_op(op, specs))
+                specs.update(_infer_op(op, specs, vocabulary))
         unknowable.update(name for name in op.writes if name not in specs)
     problems.raise_any()
     return specs
@@ -26,8 +31,14 @@ def infer(ops: Iterable[Op], inputs: Mapping[str, Spec]) -> dict[str, Spec]:
 
 def infer_op(op: Op, specs: Mapping[str, Spec]) -> dict[str, Spec]:
     """The specs of what one op writes."""
-    _check_inputs(op, specs)
-    return _grad_specs(op, specs) if op.is_grad else dict(_forward_specs(op, specs))
+    return _infer_op(op, specs, lambda: Vocabulary(specs))
+
+
+def _infer_op(
+    op: Op, specs: Mapping[str, Spec], vocabulary: Callable[[], Vocabulary]
+) -> dict[str, Spec]:
+    _check_inputs(op, specs, vocabulary)
+    return _result_specs(op, specs)
 
 
 def output_specs(op: Op, specs: Mapping[str, Spec]) -> list[list[Any]]:
@@ -58,11 +69,11 @@ def per_slot(slots: Sequence[Slot], result: Any) -> list[list[Any]]:
     return [list(entry) if many else [entry] for many, entry in zip(is_list, result)]
 
 
-def _check_inputs(op: Op, specs: Mapping[str, Spec]) -> None:
+def _check_inputs(op: Op, specs: Mapping[str, Spec], vocabulary: Callable[[], Vocabulary]) -> None:
     floats = {}
     for slot, name in op.input_entries():
         if name not in specs:
-            raise InputError(f"input {slot.name}: {unknown('variable', name, specs)}")
+            raise InputError(f"input {slot.name}: {vocabulary().unknown('variable', name)}")
         spec = specs[name]
         if slot.dtype == ("int" if spec.is_float else "float"):
             needed = "integers" if spec.is_float else "floats"
@@ -72,6 +83,25 @@ def _check_inputs(op: Op, specs: Mapping[str, Spec]) -> None:
     if len(floats) > 1:
         mixed = " and ".join(f"{name!r} is {dtype}" for dtype, name in floats.items())
         raise InputError(f"{mixed}; declare one type, or choose one with --dtype")
+
+
+def _result_specs(op: Op, specs: Mapping[str, Spec]) -> dict[str, Spec]:
+    """A shape rule knows only slots, so its complaint gets the variables that fill them."""
+    try:
+        return dict(_grad_specs(op, specs) if op.is_grad else _forward_specs(op, specs))
+    except InputError as error:
+        slots = ((slot, _listed(names, specs)) for slot, names in op.input_slots.items())
+        filling = ", ".join(f"{slot} is {listed}" for slot, listed in slots if listed)
+        raise InputError(*(f"{problem} ({filling})" for problem in error.problems)) from None
+
+
+def _listed(names: Sequence[str], specs: Mapping[str, Spec]) -> str:
+    """A long list is cut to one variable of each shape, which leaves the odd one in."""
+    shown = names = [name for name in names if name != EMPTY]
+    if len(names) > _MAX_LISTED:
+        shown = list({specs[name]: name for name in names}.values())[:_MAX_LISTED]
+    more = [f"{len(names) - len(shown)} more"] if len(shown) < len(names) else []
+    return " and ".join([*(f"{name!r} {specs[name]}" for name in shown), *more])
 
 
 def _arguments(slots: Sequence[Slot], op: Op, specs: Mapping[str, Spec]) -> list[Any]:

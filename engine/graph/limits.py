@@ -8,6 +8,14 @@ from ...kernels.errors import require
 MAX_FILE_BYTES = 64 << 20
 MAX_DEPTH = 64
 MAX_OPS = 200_000
+BACKWARD = "backward"
+"""The name of the net that ends a network with its backward."""
+
+
+def holds_backward(descriptions: list[Any]) -> bool:
+    """Saving a backward adds ops and nesting, so such a file gets room beyond the limits."""
+    last = descriptions[-1] if descriptions else None
+    return isinstance(last, dict) and (last.get("type"), last.get("name")) == ("net", BACKWARD)
 
 
 def require_within_limits(descriptions: list[Any]) -> None:
@@ -21,7 +29,8 @@ def require_within_limits(descriptions: list[Any]) -> None:
             pending += ((ops, holders) for ops in _ops_in([entry]))
             if isinstance(entry, dict) and isinstance(attrs := entry.get("attrs"), dict):
                 pending += ((ops, holders + 1) for ops in _ops_in(attrs.values()))
-    require(count <= MAX_OPS, f"ops: a network may have at most {MAX_OPS:,} ops")
+    most = 4 * MAX_OPS if holds_backward(descriptions) else MAX_OPS
+    require(count <= most, f"ops: a network may have at most {most:,} ops")
 
 
 def _ops_in(values: Iterable[Any]) -> list[list[Any]]:

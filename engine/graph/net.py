@@ -1,6 +1,6 @@
 """A sequence of ops that acts as one."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from ...kernels.errors import require
 from .op import Op
@@ -52,6 +52,11 @@ class NetOp:
         self.temporaries = tuple(name for name, read in is_read.items() if read)
         self.sealed = True
         return self
+
+    def map(self, change: Callable[[Op], "Op | NetOp"]) -> "NetOp":
+        """The same nesting, with `change` applied to each plain op in the order that they run."""
+        ops = [op.map(change) if isinstance(op, NetOp) else change(op) for op in self._ops]
+        return NetOp(ops, name=self.name, type=self.type).seal()
 
     def leaves(self) -> Iterator[Op]:
         """The plain ops, in the order that they run."""

@@ -1,16 +1,21 @@
 """A whole network: its variables, its ops and where its backward starts."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
 
+from ...kernels.concurrency import cached_property
 from ...kernels.declaration import GRAD
 from ...kernels.errors import InputError, located, unknown
+from ...kernels.spelling import Vocabulary
 from ...kernels.variable import Variable
-from .assignment import versions
-from .backward import ZERO, backward, generated_op, starts
+from .assignment import overwrites_by_name
+from .backward import ZERO, backward_among, generated_op, starts
 from .collector import collector_paused
+from .limits import BACKWARD
+from .names import Names
 from .net import NetOp
+from .op import Op
 
 
 @dataclass(frozen=True)
@@ -27,13 +32,19 @@ class Network:
     """The size of a null dimension that nothing else settles."""
     imported: bool = False
     """Its parameters' values came with it, from a model or a weights file."""
+    overwrites: Mapping[str, str] | None = None
+    """The name that each later value, such as `h@1`, overwrites. None goes by the names."""
 
     def validate(self) -> None:
         written = dict.fromkeys(self.net.outputs)
         known = {**self.variables, **written}
-        problems = [
-            f"no_grad: {unknown('variable', v, known)}" for v in self.no_grad if v not in known
-        ]
+        listed = {
+            "no_grad": self.no_grad,
+            "overwrites": [name for pair in (self.overwrites or {}).items() for name in pair],
+        }
+        strays = [(key, v) for key, names in listed.items() for v in names if v not in known]
+        vocabulary = Vocabulary(known if strays else ())
+        problems = [f"{key}: {vocabulary.unknown('variable', name)}" for key, name in strays]
         if self.loss is not None and self._last_loss not in written:
             problems.append(f"loss: {unknown('output', self.loss, written)}")
         if problems:
@@ -41,19 +52,28 @@ class Network:
 
     @cached_property
     def versions(self) -> dict[str, list[str]]:
-        return versions([*self.variables, *self.net.outputs])
+        """For each name as the user wrote it, its values from first to last."""
+        overwrites = self.overwrites
+        if overwrites is None:
+            overwrites = overwrites_by_name(self.net, self.variables)
+        history: dict[str, list[str]] = {}
+        for name in (*self.variables, *self.net.outputs):
+            original = overwrites.get(name, name)
+            history.setdefault(original if original in history else name, []).append(name)
+        return history
 
     @cached_property
     def tensors(self) -> dict[str, str]:
         """Every name that a user may ask for, and the value that it means.
 
-        An overwritten `h` is its last value, and `h@0` is its first.
+        An overwritten `h` is its last value, and `h@0` is its first unless that is taken.
         """
-        tensors = {}
+        tensors, names = {}, Names([*self.variables, *self.net.outputs])
         for name, history in self.versions.items():
             tensors[name] = history[-1]
             if len(history) > 1:
-                tensors |= {f"{name}@0": name} | {later: later for later in history[1:-1]}
+                tensors[names.fresh(f"{name}@0")] = name
+                tensors |= {later: later for later in history[1:-1]}
         return tensors
 
     @property
@@ -72,17 +92,14 @@ class Network:
 
     def backward(self) -> NetOp:
         with located(self.source):
-            net = backward(self.net, self.frozen, self._last_loss)
-            assert isinstance(net, NetOp)
-            generated = {*net.outputs, *(name + GRAD for name in self.starts)}
-            if clashes := generated & {*self.variables, *self.net.outputs}:
-                raise InputError(f"{min(clashes)!r} is the name that backward gives to a gradient")
+            net = backward_among(self.net, self.variables, self.frozen, self._last_loss)
+        assert isinstance(net, NetOp)
         return net
 
     @collector_paused()
     def with_backward(self) -> "Network":
         """The forward, then ones for each start's gradient, then the backward."""
-        gradients = NetOp(self.backward().ops, name="backward").seal()
+        gradients = NetOp(self.backward().ops, name=BACKWARD).seal()
         seeds = [generated_op("fill_ones_like", [v], v + GRAD, "seed") for v in self.starts]
         net = NetOp([*self.net.ops, *seeds, gradients]).seal()
         return replace(self, net=net, loss=None, no_grad=())
@@ -95,7 +112,9 @@ class Network:
 
     def results(self) -> dict[str, str]:
         """The final outputs, and the gradients of declared variables, by their users' names."""
-        forward = [op for op in self.net.leaves() if not all(map(_is_gradient, op.writes))]
+        forward = list(self.net.leaves())
+        if any(op.is_grad for op in forward):
+            forward = [op for op in forward if not _is_backward(op)]
         read = {name for op in forward for name in op.reads}
         final = {name for op in forward for name in op.writes} - read
         wanted = {*final, self._last_loss, *self.seeded.values()}
@@ -103,5 +122,7 @@ class Network:
         return {name: value for name, value in self.tensors.items() if value in wanted}
 
 
-def _is_gradient(name: str) -> bool:
-    return GRAD in name or name.endswith(ZERO)
+def _is_backward(op: Op) -> bool:
+    """A saved network does not say which ops were generated, so their types and names must."""
+    may_be = op.is_grad or op.type in ("add", "fill_ones_like", "fill_zeros_like")
+    return may_be and all(re.search(f"({GRAD}|{ZERO})(@|$)", name) for name in op.writes)

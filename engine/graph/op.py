@@ -1,11 +1,11 @@
 """One operator applied to named variables."""
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
+from ...kernels.concurrency import cached_property
 from ...kernels.declaration import Operator, Slot
 from ...kernels.errors import InputError, unknown
 
@@ -26,6 +26,10 @@ class Op:
     """Where a file has this op, or the op that it was generated from."""
     generated: Generated | None = None
     """Why backward added this op, if it is not a grad op."""
+    temporaries: frozenset[str] = frozenset()
+    """Those of its variables that no user named."""
+    seed_is_implied: bool = False
+    """Its seed comes from its output's name, and was not given."""
 
     @property
     def type(self) -> str:
@@ -77,6 +81,12 @@ class Op:
 
     def output_entries(self) -> Iterator[tuple[Slot, str]]:
         return _entries(self.operator.outputs, self.output_slots)
+
+    def renamed(self, read: Callable[[str], str], write: Callable[[str], str]) -> "Op":
+        """Every input is renamed before any output."""
+        inputs = {slot: tuple(map(read, names)) for slot, names in self.input_slots.items()}
+        outputs = {slot: tuple(map(write, names)) for slot, names in self.output_slots.items()}
+        return replace(self, input_slots=inputs, output_slots=outputs)
 
     def leaves(self) -> Iterator["Op"]:
         yield self

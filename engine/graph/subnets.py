@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
 import msgspec
 
+from ...kernels.concurrency import cached_property
 from .descriptions import create_net, describe
+from .hygiene import with_distinct_names, with_distinct_seeds
 from .net import NetOp
 from .op import Op
 
@@ -19,7 +20,8 @@ class Subnet(msgspec.Struct, dict=True, forbid_unknown_fields=True, omit_default
 
     @cached_property
     def body(self) -> NetOp:
-        return create_net(self.ops)
+        """Its names and seeds are settled here, as describing it would make them all given."""
+        return with_distinct_seeds(with_distinct_names(create_net(self.ops)))
 
 
 def subnets(op: Op) -> dict[str, NetOp]:
@@ -38,13 +40,11 @@ def with_subnets(op: Op, nets: Mapping[str, NetOp]) -> Op:
 def rewritten(net: NetOp, rewrite: Callable[[Op], Op | NetOp]) -> NetOp:
     """`net` with `rewrite` applied to every op, however deep it is nested or held."""
 
-    def visit(op: Op | NetOp) -> Op | NetOp:
-        if isinstance(op, NetOp):
-            return rewritten(op, rewrite)
+    def visit(op: Op) -> Op | NetOp:
         held = {name: rewritten(body, rewrite) for name, body in subnets(op).items()}
         return rewrite(with_subnets(op, held))
 
-    return NetOp(map(visit, net.ops), name=net.name, type=net.type).seal()
+    return net.map(visit)
 
 
 def for_evaluation(net: NetOp) -> NetOp:

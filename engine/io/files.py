@@ -38,7 +38,8 @@ def require_storable(path: Path, names: Collection[str]) -> None:
     with located(path):
         if path.suffix.lower() == ".npy":
             problem = f"an .npy file holds one tensor, not {len(names)}; use .npz or .safetensors"
-            return require(len(names) == 1, problem)
+            require(len(names) == 1, problem)
+            return
         reserved = None
         if path.suffix.lower() == safetensors_file.SUFFIX:
             safetensors_file.require_package()
@@ -77,7 +78,7 @@ def require_writable(path: Path) -> None:
 def require_writable_folder(folder: Path) -> None:
     """The folder need not exist yet, and is not made."""
     with _writing(folder):
-        nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
+        nearest = next(p for p in (folder, *folder.parents) if p.exists() or p.is_symlink())
         _try_beside(nearest / _partial_name())
 
 

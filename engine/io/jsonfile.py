@@ -24,8 +24,12 @@ def read_json(path: Path) -> Any:
             content = file.read(MAX_FILE_BYTES + 1)
     except OSError as error:
         raise InputError(f"cannot be read: {error.strerror}") from None
-    require(len(content) <= MAX_FILE_BYTES, f"is over the limit of {MAX_FILE_BYTES >> 20} MiB")
+    require_small(content)
     return parse_json(content)
+
+
+def require_small(content: bytes) -> None:
+    require(len(content) <= MAX_FILE_BYTES, f"is over the limit of {MAX_FILE_BYTES >> 20} MiB")
 
 
 def parse_json(content: bytes | str) -> Any:

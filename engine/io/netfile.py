@@ -1,33 +1,37 @@
 """Network files."""
 
+import contextlib
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from importlib import resources
 from pathlib import Path
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from ...kernels.attributes import Positive
-from ...kernels.errors import InputError, Problems, located, nearest, require, unknown
+from ...kernels.errors import InputError, Problems, located, require, unknown
 from ...kernels.spec import Shape
-from ...kernels.variable import Variable
-from ..graph.assignment import single_assignment
+from ...kernels.spelling import Vocabulary
+from ...kernels.variable import Variable, cast
+from ..graph.assignment import assign, overwrites_by_name
 from ..graph.collector import collector_paused
 from ..graph.descriptions import create_net, describe, read_entry
-from ..graph.limits import require_within_limits
+from ..graph.limits import holds_backward, require_within_limits
 from ..graph.net import NetOp
 from ..graph.network import Network
 from ..graph.op import EMPTY
 from ..runtime.feed import Fed
 from ..runtime.runner import Settings
 from .feedfile import read_tensors
-from .files import replacing, save_tensors
-from .jsonfile import read_json, strict
+from .files import replacing, require_writable, save_tensors
+from .jsonfile import parse_json, read_json, require_small, strict
 
 FORMAT = 1
 _MAX_INLINE = 1024
+_OTHER_FORMATS = (".onnx", ".npz", ".npy", ".safetensors")
 
 
 class Document(msgspec.Struct):
@@ -39,6 +43,7 @@ class Document(msgspec.Struct):
     no_grad: tuple[str, ...] = ()
     batch: Positive | None = None
     weights: str | None = None
+    overwrites: dict[str, str] | None = None
     schema: str = msgspec.field(name="$schema", default="")
 
 
@@ -59,10 +64,10 @@ def load_network(
         if str(net) in bundled and not path.is_file():
             path = bundled[str(net)]
         elif not path.exists():
-            close = nearest(path.stem, bundled)
+            close = Vocabulary(bundled).nearest(path.stem)
             hint = f"did you mean {close!r}?" if close else f"those are {', '.join(bundled)}"
             raise InputError(f"no such file, and no bundled network; {hint}")
-        if path.suffix.lower() == ".onnx":
+        if path.suffix.lower() == ".onnx" and not _is_saved_network(path):
             from .onnx import import_onnx  # onnx is an extra, and slow to import
 
             return import_onnx(path, shapes or {}, batch)
@@ -95,15 +100,22 @@ def read_network(content: Any, source: str, folder: Path = Path()) -> Network:
             _require_inputs(net, list(document.variables))
         problems.raise_any()
 
-        net = single_assignment(net, variables)
-        network = Network(
-            source, variables, net, document.loss, document.no_grad, document.name, document.batch
-        )
+        earlier = _earlier_overwrites(document, net)
+        net, later = assign(net, variables)
+        overwrites = earlier | {name: earlier.get(old, old) for name, old in later.items()}
+        stated = document.loss, document.no_grad, document.name, document.batch
+        network = Network(source, variables, net, *stated, overwrites=overwrites)
         network.validate()
         if document.weights is not None:
             with located("weights"):
                 return _with_weights(network, folder, document.weights)
     return network
+
+
+def require_network_path(path: Path) -> None:
+    problem = f"{path}: a network is saved as JSON, and not as {path.suffix}; name it .json"
+    require(path.suffix.lower() not in _OTHER_FORMATS, problem)
+    require_writable(path)
 
 
 def save_network(network: Network, path: Path) -> list[Path]:
@@ -112,11 +124,24 @@ def save_network(network: Network, path: Path) -> list[Path]:
         name: variable.value
         for name, variable in network.variables.items()
         if network.imported and variable.value is not None
-        if variable.parameter or variable.value.size > _MAX_INLINE
+        if variable.parameter or not 0 < variable.value.size <= _MAX_INLINE
     }
     archive = path.with_suffix(".weights.npz")
-    if large:
-        save_tensors(archive, large)
+    content = _text(network, large, archive.name).encode(errors="backslashreplace")
+    with located(f"{path}: not saved, since it could not be loaded again"):
+        require_small(content)
+        document = parse_json(content)
+        document.pop("weights", None)
+        read_network(document, network.source)
+    with replacing(path) as file:
+        file.write(content)
+        file.flush()  # a full disk shows now, before the old network loses its weights
+        if large:
+            save_tensors(archive, large)
+    return [path, archive] if large else [path]
+
+
+def _text(network: Network, large: Collection[str], archive: str) -> str:
     declared = {
         name: msgspec.structs.replace(variable, value=None) if name in large else variable
         for name, variable in network.variables.items()
@@ -127,17 +152,49 @@ def save_network(network: Network, path: Path) -> list[Path]:
         "loss": network.loss,
         "no_grad": network.no_grad,
         "batch": network.batch,
-        "weights": archive.name if large else None,
+        "weights": archive if large else None,
     }
     members = [
         f'"format": {FORMAT}',
         *(f'"{key}": {_line(value)}' for key, value in optional.items() if value),
+        *_overwrites_member(network),
         '"variables": {' + _block(variables) + "}",
         '"ops": [' + _block([_op_text(describe(op)) for op in network.net.ops]) + "]",
     ]
-    with replacing(path) as file:
-        file.write(f"{{{_block(members)}}}\n".encode(errors="backslashreplace"))
-    return [path, archive] if large else [path]
+    return f"{{{_block(members)}}}\n"
+
+
+def _overwrites_member(network: Network) -> list[str]:
+    """Even an empty one, where a name would otherwise be taken for a later value."""
+    stated = {later: name for name, values in network.versions.items() for later in values[1:]}
+    needed = stated or overwrites_by_name(network.net, network.variables)
+    return [f'"overwrites": {_line(stated)}'] if needed else []
+
+
+def _earlier_overwrites(document: Document, net: NetOp) -> dict[str, str]:
+    """The values that were renamed before the file was saved.
+
+    Version 0.1.0 left that to the names. What it saved ends in a backward or, if it is a failure,
+    has bare variables and every op just as `describe` has it. Elsewhere, `h@1` is a user's name.
+    """
+    if document.overwrites is not None:
+        return document.overwrites
+    by_name = overwrites_by_name(net, document.variables)
+    if not by_name or holds_backward(document.ops):
+        return by_name
+    bare = all(
+        entry.keys() <= {"shape", "dtype", "offsets"} for entry in document.variables.values()
+    )
+    return by_name if bare and strict([describe(op) for op in net.ops]) == document.ops else {}
+
+
+def _is_saved_network(path: Path) -> bool:
+    """Version 0.1.0 saved JSON under any suffix. No ONNX model starts with a brace."""
+    if not path.is_file():  # a pipe would wait
+        return False
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        return file.read(1) == b"{"
+    return False
 
 
 def _with_weights(network: Network, folder: Path, name: str) -> Network:
@@ -154,23 +211,24 @@ def _with_weights(network: Network, folder: Path, name: str) -> Network:
 
 def _require_inputs(net: NetOp, declared: list[str]) -> None:
     missing = set(net.inputs).difference(declared)
-    problems: list[str] = []
+    if not missing:
+        return
+    problems, written = [], set(net.outputs)
+    vocabulary = Vocabulary([*declared, *net.outputs])
     for op in net.leaves():
         for slot, name in op.input_entries():
-            if name in missing and len(problems) < 20:  # each suggestion searches every name
+            if name in missing:
                 missing.remove(name)
                 late = f"{name!r} is read before any op writes it"
-                cause = (
-                    late
-                    if name in net.outputs
-                    else unknown("variable", name, [*declared, *net.outputs])
-                )
+                cause = late if name in written else vocabulary.unknown("variable", name)
                 problems.append(f"{op}: input {slot.name}: {cause}")
-    if problems:
-        raise InputError(*problems)
+    raise InputError(*problems)
 
 
 def _fields(variable: Variable) -> dict[str, Any]:
+    if variable.value is not None:  # from a file of weights, it may be of any type
+        value = cast(variable.value, np.dtype("float64" if variable.is_float else "int64"))
+        variable = msgspec.structs.replace(variable, value=value)
     fields = ((f, getattr(variable, f.name)) for f in msgspec.structs.fields(variable))
     return {f.name: value for f, value in fields if value is not f.default}
 

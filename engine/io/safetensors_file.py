@@ -1,6 +1,7 @@
 """The safetensors format, with the float types that NumPy lacks widened to ones that it has."""
 
 from collections.abc import Callable, Mapping
+from importlib import import_module
 from importlib.util import find_spec
 
 import numpy as np
@@ -48,7 +49,7 @@ def require_package() -> None:
 
 def decode(content: bytes) -> dict[str, Array]:
     require_package()
-    import safetensors
+    safetensors = import_module("safetensors")
 
     try:
         entries = safetensors.deserialize(content)

@@ -1,19 +1,23 @@
 """Matches what is fed to a network's variables, and settles the sizes left open."""
 
-from collections.abc import Collection, Mapping
+import re
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from ...kernels.arrays import Array
 from ...kernels.declaration import GRAD
-from ...kernels.errors import InputError, Problems, located, nearest, require, unknown
+from ...kernels.errors import InputError, Problems, located, require, unknown
 from ...kernels.spec import Shape, Spec
+from ...kernels.spelling import Vocabulary
 from ...kernels.variable import Variable, cast, check_offsets
+from ..graph.backward import RENAME, ZERO
 from ..graph.network import Network
 
 OFFSETS = "@OFFSETS"
 DEFAULT_BATCH = 32
+_DERIVED = re.compile(rf"({GRAD}({RENAME}\d+@\d+)?|{ZERO})?({OFFSETS})?$")
 
 
 @dataclass(frozen=True)
@@ -32,11 +36,11 @@ class Inputs:
     specs: dict[str, Spec] = field(default_factory=dict)
     fed: dict[str, Array] = field(default_factory=dict)
 
-    def values(self, seed: int) -> dict[str, Array]:
+    def values(self, seed: int, without: Collection[str] = ()) -> dict[str, Array]:
         """Host arrays: what was fed, and the rest drawn."""
-        values, problems = dict(self.fed), Problems()
+        values, problems = {k: v for k, v in self.fed.items() if k not in without}, Problems()
         for name, variable in self.network.variables.items():
-            if name not in values:
+            if name not in values and name not in without:
                 with problems.at(f"{self.network.source}: variable {name!r}"):
                     values[name] = variable.draw(name, self.specs[name], seed)
         problems.raise_any()
@@ -55,7 +59,8 @@ def settle_inputs(
     shapes, variables = dict(shapes or {}), network.variables
     for name, shape in shapes.items():
         with problems.at(f"{network.source}: --shape"):
-            require(name in variables, unknown("variable", name, variables))
+            if name not in variables:
+                raise InputError(unknown("variable", name, variables))
             _require_fit(name, shape, variables[name])
     offsets = {name: variable.offsets for name, variable in variables.items()}
     dtypes = {
@@ -68,10 +73,12 @@ def settle_inputs(
                 shapes[name] = fed.array.shape
                 with located(repr(name)):
                     inputs.fed[name] = cast(fed.array, dtypes[name])
-        if fed := feed.get(name + OFFSETS):
+        if (fed := feed.get(name + OFFSETS)) and name + OFFSETS in variables:
+            with problems.at(fed.source):
+                require_room_for_offsets([name] if variable.offsets else [], variables)
+        elif fed:
             with problems.at(f"{fed.source}: {name + OFFSETS!r}"):
-                require(fed.array.ndim == 1, f"must be a vector, not {list(fed.array.shape)}")
-                offsets[name] = tuple(cast(fed.array, np.dtype("int64")).tolist())
+                offsets[name] = read_offsets(fed.array)
     problems.raise_any()
 
     open_sizes = _open_sizes(variables, shapes, offsets)
@@ -92,6 +99,18 @@ def settle_inputs(
     return inputs
 
 
+def read_offsets(array: Array) -> tuple[int, ...]:
+    require(array.ndim == 1, f"must be a vector, not {list(array.shape)}")
+    return tuple(cast(array, np.dtype("int64")).tolist())
+
+
+def require_room_for_offsets(sequences: Iterable[str], taken: Collection[str]) -> None:
+    """Offsets are found by their name, so that one cannot give way to a user's."""
+    for name in sequences:
+        problem = f"{name + OFFSETS!r} is a variable, and the name of the offsets of {name!r} too"
+        require(name + OFFSETS not in taken, problem)
+
+
 def unused_notes(
     network: Network, feed: Mapping[str, Fed], used: Collection[str] = ()
 ) -> list[str]:
@@ -103,16 +122,17 @@ def unused_notes(
         k + OFFSETS for k, v in network.variables.items() if v.offsets and k + OFFSETS not in feed
     )
     unused: dict[str, list[str]] = {}
-    problems = Problems()
+    problems, known, missing = Problems(), Vocabulary(takes), Vocabulary(unfed)
+    results = {*network.tensors, *network.net.outputs}
     for name, fed in feed.items():
         if name in taken:
             continue
         with problems.at(fed.source):
             if fed.by_name:
-                raise InputError(unknown("variable", name, takes))
+                raise InputError(known.unknown("variable", name))
             # What an earlier run saved is no slip, however close its name.
-            is_result = name.removesuffix(GRAD) in network.tensors
-            if not is_result and (close := nearest(name, unfed, cutoff=0.75)):
+            is_result = _DERIVED.sub("", name) in results or name in results
+            if not is_result and (close := missing.nearest(name, cutoff=0.75)):
                 raise InputError(f"the net has no variable {name!r}; did you mean {close!r}?")
             unused.setdefault(fed.source, []).append(repr(name))
     problems.raise_any()

@@ -1,16 +1,17 @@
 """The `recurrent` operator, which holds a step net and runs it along the first axis."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
 from typing import Any
 
 from ...kernels import Array, Sample, Slot, Spec, operator, require
+from ...kernels.concurrency import cached_property
 from ...kernels.declaration import GRAD
 from ...kernels.errors import InputError, located, unknown
 from ..graph.assignment import single_assignment
-from ..graph.backward import backward
+from ..graph.backward import backward_among
 from ..graph.descriptions import create_net
 from ..graph.infer import infer
+from ..graph.names import Names
 from ..graph.net import NetOp
 from ..graph.op import Op
 from ..graph.subnets import Subnet
@@ -40,13 +41,17 @@ class StepNet(Subnet):
     def arguments(self) -> list[str]:
         return [*self.inputs, *self.previous, *self.parameters]
 
-    @property
+    @cached_property
     def stacked(self) -> list[str]:
-        return [f"@OUT@{index}@" for index in range(len(self.outputs))]
+        return self._fresh("OUT", len(self.outputs))
 
-    @property
+    @cached_property
     def carried(self) -> list[str]:
-        return [f"@NEXT@{index}@" for index in range(len(self.memories))]
+        return self._fresh("NEXT", len(self.memories))
+
+    def _fresh(self, purpose: str, count: int) -> list[str]:
+        names = Names([*self.arguments, *self.body.inputs, *self.body.outputs])
+        return [names.fresh(f"@{purpose}@{index}@") for index in range(count)]
 
     @cached_property
     def net(self) -> NetOp:
@@ -58,9 +63,10 @@ class StepNet(Subnet):
         require(len(set(self.arguments)) == len(self.arguments), "two arguments have the same name")
         body = self.body
         results, known = [*self.outputs, *(new for _, new in self.memories)], self.arguments
+        defined = dict.fromkeys([*known, *body.outputs])
         for name in results:
-            if name not in known and name not in body.outputs:
-                raise InputError(unknown("variable", name, [*known, *body.outputs]))
+            if name not in defined:
+                raise InputError(unknown("variable", name, defined))
         ends = zip(results, self.stacked + self.carried)
         copies = create_net([{"type": "scale", "inputs": [v], "outputs": [end]} for v, end in ends])
         return single_assignment(NetOp([body, copies]).seal(), known)
@@ -123,9 +129,10 @@ class _Loop:
         step, net = self.step, self.step.net
         ends = step.stacked + step.carried
         unread = set(net.outputs).difference(net.temporaries, ends)
-        whole = NetOp([net, backward(net, frozen | unread)]).seal()
+        reverse = NetOp([backward_among(net, step.arguments, frozen | unread, None)]).seal()
+        whole, written = NetOp([net, reverse]).seal(), set(reverse.outputs)
         specs = infer(net.leaves(), self.specs)
-        gradients = [name + GRAD for name in step.arguments if name + GRAD in whole.outputs]
+        gradients = [name + GRAD for name in step.arguments if name + GRAD in written]
         return whole, self.specs | {end + GRAD: specs[end] for end in ends}, gradients
 
     def _program(

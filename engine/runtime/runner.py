@@ -17,7 +17,7 @@ from ..graph.infer import infer
 from ..graph.network import Network
 from .call import Call, Context, KernelChoice
 from .executor import Program
-from .feed import OFFSETS, Fed, Inputs, settle_inputs, unused_notes
+from .feed import OFFSETS, Fed, Inputs, require_room_for_offsets, settle_inputs, unused_notes
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,10 @@ class Run:
     def offsets(self) -> dict[str, Array]:
         """The offsets of the fetched sequences, as a feed would give them."""
         specs = {name: self.program.specs[value] for name, value in self.fetched.items()}
-        return {name + OFFSETS: np.array(s.offsets) for name, s in specs.items() if s.offsets}
+        offsets = {name: spec.offsets for name, spec in specs.items() if spec.offsets}
+        with located(self.network.source):
+            require_room_for_offsets(offsets, self.fetched)
+        return {name + OFFSETS: np.array(starts) for name, starts in offsets.items()}
 
     def time_steps(self, count: int, advance: Callable[[], object] = lambda: None) -> list[float]:
         """The seconds that each of `count` whole steps takes."""

@@ -1,10 +1,14 @@
+import json
 import pickle
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
 from support import document, op, write_json
+
+from paddle_netop.engine.io.feedfile import read_tensors
 
 TABLE, IDS = np.arange(6.0).reshape(3, 2), np.array([2, 0])
 
@@ -33,6 +37,33 @@ def test_safetensors_and_named_arrays_combine(run):
     save_file({"table": TABLE}, "веса 1.safetensors")
     np.save("a=b.npy", IDS)
     assert_looked_up(run("веса 1.safetensors", "ids=a=b.npy"))
+
+
+def write_safetensors(path, kind, table):
+    entry = {"dtype": kind, "shape": table.shape, "data_offsets": [0, table.nbytes]}
+    header = json.dumps({"table": entry}).encode()
+    Path(path).write_bytes(len(header).to_bytes(8, "little") + header + table.tobytes())
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype"),
+    [
+        ("F16", np.float16),
+        ("BF16", ml_dtypes.bfloat16),
+        ("F8_E4M3", ml_dtypes.float8_e4m3fn),
+        ("F8_E5M2", ml_dtypes.float8_e5m2),
+    ],
+)
+def test_narrow_floats_in_safetensors(run, kind, dtype):
+    write_safetensors("table.safetensors", kind, TABLE.astype(dtype))
+    np.save("ids.npy", IDS)
+    assert_looked_up(run("table.safetensors", "ids=ids.npy"))
+
+    width = np.dtype(dtype).itemsize
+    every = np.arange(256**width, dtype=f"u{width}").view(dtype)
+    write_safetensors("every.safetensors", kind, every)
+    found = read_tensors(Path("every.safetensors"))["table"]
+    np.testing.assert_array_equal(found.astype("f4"), every.astype("f4"))
 
 
 def test_an_unused_tensor_gets_a_note(run):

@@ -67,7 +67,13 @@ def convert_model(
     no_grad = tuple(name for name, v in held.items() if v.is_float and not v.parameter)
     net = NetOp(ops).seal()
     return Network(
-        str(path), variables | held, net, no_grad=no_grad, name=graph.name, imported=True
+        str(path),
+        variables | held,
+        net,
+        no_grad=no_grad,
+        name=graph.name,
+        imported=True,
+        overwrites={},
     )
 
 
