@@ -15,7 +15,6 @@ from ..engine.io.feedfile import read_feeds
 from ..engine.io.files import require_storable, save_tensors
 from ..engine.runtime.feed import Fed, unused_notes
 from ..engine.runtime.runner import Settings
-from ..engine.training.dataset import Dataset
 from ..engine.training.trainer import Trainer
 from . import options
 from .terminal import Terminal, table
@@ -63,8 +62,7 @@ def run_training(
     held_out = read_feeds(schedule.evals)
     for note in trainer.notes + unused_notes(network, held_out):
         terminal.note(note)
-    test = Dataset(network, held_out, settings.dtype, "--eval") if schedule.evals else None
-
+    test = trainer.held_out(held_out) if schedule.evals else None
     if save:
         require_storable(save, trainer.parameters())
 

@@ -1,6 +1,6 @@
 """Fed examples, cut into minibatches."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 
 import msgspec
@@ -10,9 +10,11 @@ from ...kernels.arrays import Array
 from ...kernels.errors import InputError, require
 from ...kernels.spec import Spec
 from ..graph.network import Network
-from ..runtime.feed import Fed, settle_inputs
+from ..runtime.feed import OFFSETS, Fed, settle_inputs
 
 Batch = tuple[dict[str, Array], dict[str, Spec]]
+Axes = Mapping[str, int]
+"""For each variable that holds examples, the axis along which they lie."""
 
 
 def example_names(network: Network) -> list[str]:
@@ -24,47 +26,85 @@ def example_names(network: Network) -> list[str]:
     ]
 
 
-def with_open_batch(network: Network) -> Network:
-    """The network with a null first axis on its examples, so that a feed may hold any number."""
+def with_open_batch(network: Network, axes: Axes) -> Network:
+    """The network with a null axis of examples, so that a feed may hold any number."""
     variables = dict(network.variables)
-    for name in example_names(network):
-        shape = (None, *(variables[name].shape or ())[1:])
+    for name, axis in axes.items():
+        shape = tuple(None if k == axis else n for k, n in enumerate(variables[name].shape or ()))
         variables[name] = msgspec.structs.replace(variables[name], shape=shape)
     return replace(network, variables=variables)
 
 
+def _open_fills(network: Network) -> dict[str, int]:
+    """Each `fill` that has a null size, and the first such axis."""
+    return {
+        name: v.shape.index(None)
+        for name, v in network.variables.items()
+        if v.shape and None in v.shape and v.fill is not None and not v.parameter
+    }
+
+
 class Dataset:
-    """An example is a row, or in a batch of sequences a whole sequence."""
+    """An example is a slice along its variable's axis, or a whole sequence.
 
-    def __init__(self, network: Network, feed: Mapping[str, Fed], dtype: str | None, flag: str):
-        names = example_names(network)
-        require(names, f"{network.source}: has no input for examples")
-        if missing := [repr(name) for name in names if name not in feed]:
+    A `fill` with a null size, such as a first memory, is sized for each batch. If it is fed for
+    every example, it is cut with them. Neither holds for `constants`.
+    """
+
+    def __init__(
+        self,
+        network: Network,
+        axes: Axes,
+        feed: Mapping[str, Fed],
+        dtype: str | None,
+        flag: str,
+        constants: Collection[str] = (),
+    ) -> None:
+        require(axes, f"{network.source}: has no input for examples")
+        if missing := [repr(name) for name in axes if name not in feed]:
             raise InputError(f"{network.source}: {flag} gives no examples of {', '.join(missing)}")
-        inputs = settle_inputs(with_open_batch(network), feed, dtype)
-        self.values = {name: inputs.fed[name] for name in names}
-        self.specs = {name: inputs.specs[name] for name in names}
-        self._offsets = {name: np.array(s.offsets) for name, s in self.specs.items() if s.offsets}
+        network, self._dtype = with_open_batch(network, axes), dtype
+        inputs = settle_inputs(network, feed, dtype)
+        self._offsets = {k: np.array(s.offsets) for k in axes if (s := inputs.specs[k]).offsets}
+        self.axes = {name: 0 if name in self._offsets else axis for name, axis in axes.items()}
 
-        counts = {name: len(self.values[name]) for name in names}
+        counts = {name: inputs.specs[name].shape[axis] for name, axis in self.axes.items()}
         counts |= {name: len(offsets) - 1 for name, offsets in self._offsets.items()}
-        self.count = counts[names[0]]
+        first, self.count = next(iter(counts.items()))
         listed = ", ".join(f"{count} of {name!r}" for name, count in counts.items())
-        problem = f"{feed[names[0]].source}: needs the same number of each input, but has {listed}"
+        problem = f"{feed[first].source}: needs the same number of each input, but has {listed}"
         require(self.count and set(counts.values()) == {self.count}, problem)
+
+        open_fills = {k: axis for k, axis in _open_fills(network).items() if k not in constants}
+        self._fills = [name for name in open_fills if name not in feed]
+        for name, axis in open_fills.items():
+            spec = inputs.specs[name]
+            if name in feed and spec.shape[axis] == self.count and not spec.offsets:
+                self.axes[name] = axis
+        self._values = {name: inputs.fed[name] for name in self.axes}
+        self.names = [*self.axes, *self._fills]
+        """All that a batch gives."""
+        self._inputs = replace(network, variables={k: network.variables[k] for k in self.names})
 
     def batches(self, size: int, order: Array) -> Iterator[Batch]:
         for start in range(0, self.count, size):
-            yield self._take(order[start : start + size])
+            yield self.take(order[start : start + size])
 
-    def _take(self, examples: Array) -> Batch:
+    def take(self, examples: Array) -> Batch:
         values, specs = {}, {}
-        for name, everything in self.values.items():
+        for name, everything in self._values.items():
             rows, offsets = examples, None
             if name in self._offsets:
                 starts, ends = self._offsets[name][examples], self._offsets[name][examples + 1]
                 offsets = (0, *np.cumsum(ends - starts).tolist())
                 rows = np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], ends - starts)
-            values[name] = everything[rows]
+            values[name] = everything.take(rows, self.axes[name])
             specs[name] = Spec(values[name].shape, everything.dtype, offsets)
-        return values, specs
+        return self._with_fills(values, specs, len(examples)) if self._fills else (values, specs)
+
+    def _with_fills(self, values: dict[str, Array], specs: dict[str, Spec], count: int) -> Batch:
+        """They get the sizes that they would in a run that is fed just this batch."""
+        feed = {name: Fed(value) for name, value in values.items()}
+        feed |= {name + OFFSETS: Fed(np.array(specs[name].offsets)) for name in self._offsets}
+        inputs = settle_inputs(self._inputs, feed, self._dtype, count)
+        return inputs.values(0), inputs.specs

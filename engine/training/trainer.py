@@ -9,17 +9,17 @@ import numpy as np
 from ...kernels.arrays import Array, is_finite, to_host
 from ...kernels.declaration import GRAD
 from ...kernels.errors import InputError, located, require
-from ...kernels.spec import Spec
 from ..graph.descriptions import create_op
+from ..graph.names import Names
 from ..graph.network import Network
 from ..graph.op import Op
 from ..graph.subnets import for_evaluation
 from ..runtime.executor import Program
 from ..runtime.feed import Fed, settle_inputs, unused_notes
 from ..runtime.runner import Settings
-from .dataset import Batch, Dataset, example_names, with_open_batch
+from .axes import batch_size, example_axes
+from .dataset import Batch, Dataset, with_open_batch
 
-DEFAULT_BATCH = 64
 _VELOCITY, _NEXT = "@VELOCITY", "@NEXT"
 
 
@@ -44,25 +44,29 @@ class Trainer:
             raise InputError(f"{network.source}: training needs a 'loss'")
         self.network, self.settings = network, settings
         self.notes = unused_notes(network, feed)
-        self.data = Dataset(network, feed, settings.dtype, "--feed")
-        self.batch = settings.batch or _declared_batch(network) or network.batch or DEFAULT_BATCH
+        self.axes = example_axes(network, feed, settings)
+        self.data = Dataset(network, self.axes, feed, settings.dtype, "--feed")
+        self.batch = batch_size(network, self.axes, settings)
         self._loss = network.tensors[network.loss]
         self.steps = 0
         self._programs: dict[bool, Program] = {}
 
         whole = network.with_backward().net
         parameters = [name for name, variable in network.variables.items() if variable.parameter]
-        learnt = [name for name in parameters if name + GRAD in whole.outputs]
+        gradients = set(whole.outputs).difference(network.net.outputs)
+        learnt = [name for name in parameters if name + GRAD in gradients]
         require(learnt, f"{network.source}: no variable marked 'parameter' gets a gradient")
-        self._ops = [*whole.leaves(), *_updates(learnt, learning_rate, momentum)]
+        names = Names([*network.variables, *whole.outputs])
+        velocities = {name: names.fresh(name + _VELOCITY) for name in learnt}
         # A parameter that the net overwrites, such as a running mean, keeps its last value.
         self._next = {name: network.tensors[name] for name in parameters}
-        self._next |= {v: v + _NEXT for name in learnt for v in (name, name + _VELOCITY)}
+        self._next |= {v: names.fresh(v + _NEXT) for pair in velocities.items() for v in pair}
+        self._ops = [*whole.leaves(), *_updates(velocities, self._next, learning_rate, momentum)]
 
-        inputs = settle_inputs(with_open_batch(network), feed, settings.dtype)
-        values = {k: v for k, v in inputs.values(settings.seed).items() if k not in self.data.specs}
-        values |= {name + _VELOCITY: np.zeros_like(values[name]) for name in learnt}
-        self._specs = {name: Spec(value.shape, value.dtype) for name, value in values.items()}
+        inputs = settle_inputs(with_open_batch(network, self.axes), feed, settings.dtype)
+        values = inputs.values(settings.seed, without=self.data.names)
+        values |= {velocity: np.zeros_like(values[name]) for name, velocity in velocities.items()}
+        self._specs = inputs.specs | {v: inputs.specs[name] for name, v in velocities.items()}
         self._state = {name: settings.device.xp.asarray(value) for name, value in values.items()}
 
     @property
@@ -87,6 +91,9 @@ class Trainer:
             self._state = self._state | {k: results[new].copy() for k, new in self._next.items()}
             self.steps += 1
             yield float(results[self._loss].mean())
+
+    def held_out(self, feed: Mapping[str, Fed]) -> Dataset:
+        return Dataset(self.network, self.axes, feed, self.settings.dtype, "--eval", self._state)
 
     def evaluate(self, data: Dataset) -> Evaluation:
         """The forward alone, with `is_test` set on each op that has it."""
@@ -119,19 +126,15 @@ class Trainer:
         return program
 
 
-def _declared_batch(network: Network) -> int | None:
-    first = network.variables[example_names(network)[0]]
-    rows = (first.shape or ())[0]
-    return len(first.offsets) - 1 if rows and first.offsets else rows
-
-
-def _updates(parameters: list[str], learning_rate: float, momentum: float) -> Iterator[Op]:
-    for name in parameters:
+def _updates(
+    velocities: Mapping[str, str], updated: Mapping[str, str], learning_rate: float, momentum: float
+) -> Iterator[Op]:
+    for name, velocity in velocities.items():
         description = {
             "type": "sgd",
             "name": name,
-            "inputs": [name, name + GRAD, name + _VELOCITY],
-            "outputs": [name + _NEXT, name + _VELOCITY + _NEXT],
+            "inputs": [name, name + GRAD, velocity],
+            "outputs": [updated[name], updated[velocity]],
             "attrs": {"learning_rate": learning_rate, "momentum": momentum},
         }
         yield from create_op(description).leaves()

@@ -105,3 +105,13 @@ def test_missing_or_uneven_examples_are_refused(cli):
     assert (
         "64 of 'x', 2 of 'label'" in cli("paddle-run mlp --train --feed x.npz --feed label.npz").err
     )
+
+
+@pytest.mark.parametrize("name", ["w@NEXT", "w@VELOCITY", "w@VELOCITY@NEXT", "w@1"])
+def test_a_parameter_may_have_a_name_that_training_would_use(cli, name):
+    ops = [op("mul", "x w", "h"), op("rowwise_add", ["h", name], "p")]
+    x, target = regression(ops, **{name: {"value": [2], "parameter": True}})
+    cli("paddle-run net.json --train --feed data.npz --epochs 1 --kernels plain --save w.npz")
+    saved, error = np.load("w.npz"), x.sum(1, keepdims=True) / 2 + 2 - target
+    np.testing.assert_allclose(saved["w"], 0.5 - 0.02 * 2 * x.T @ error / 8, rtol=1e-5)
+    np.testing.assert_allclose(saved[name], [2 - 0.02 * 2 * error.mean()], rtol=1e-5)

@@ -1,0 +1,139 @@
+"""Which axis of each input holds the examples.
+
+A file can only hint at it: a first axis may be time, and a null one a length. But the order of
+examples, unlike that of time steps or features, does not change the loss, and that can be tried.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from ...kernels.arrays import Array
+from ...kernels.errors import InputError, UserCodeError, located
+from ...kernels.spec import Spec
+from ..graph.infer import infer
+from ..graph.net import NetOp
+from ..graph.network import Network
+from ..graph.subnets import for_evaluation, subnets
+from ..runtime.call import Context
+from ..runtime.executor import Program
+from ..runtime.feed import Fed, Inputs, settle_inputs
+from ..runtime.runner import Settings
+from .dataset import Axes, Dataset, example_names, with_open_batch
+
+DEFAULT_BATCH = 64
+_TRIAL_BATCH = 4
+_TOLERANCE = 1e-6  # far above float64's rounding, as a plugin may compute in float32
+
+
+def example_axes(network: Network, feed: Mapping[str, Fed], settings: Settings) -> Axes:
+    """Each input's only null axis, or its first: whichever alone stands the trial."""
+    shapes = {name: network.variables[name].shape or () for name in example_names(network)}
+    candidates = [dict.fromkeys(shapes, 0)]
+    if all(shape.count(None) == 1 for shape in shapes.values()):
+        marked = {name: shape.index(None) for name, shape in shapes.items()}
+        candidates = [marked, *candidates] if any(marked.values()) else candidates
+
+    errors, fitting = [], []
+    for axes in candidates:
+        try:
+            fitting.append(_tried(network, axes, feed, settings))
+        except InputError as error:
+            errors.append(error)
+    if not fitting:
+        raise errors[0]
+    if fitting[0] != fitting[-1]:
+        cause = f"it could be {_text(fitting[0])}, or else {_text(fitting[1])}"
+        raise _unclear(network, cause, "put the examples first, and make that size null")
+    return fitting[0]
+
+
+def batch_size(network: Network, axes: Axes, settings: Settings) -> int:
+    name, axis = next(iter(axes.items()))
+    first = network.variables[name]
+    rows = (first.shape or ())[axis]
+    declared = len(first.offsets) - 1 if rows and first.offsets else rows
+    return settings.batch or declared or network.batch or DEFAULT_BATCH
+
+
+def _tried(network: Network, axes: Axes, feed: Mapping[str, Fed], settings: Settings) -> Axes:
+    data = Dataset(network, axes, feed, settings.dtype, "--feed")
+    inputs = settle_inputs(with_open_batch(network, axes), feed, settings.dtype)
+    axes = {name: data.axes[name] for name in axes}
+    if _order_matters(network, data, inputs, settings):
+        cause = f"the loss changes with the order along {_text(axes)}"
+        raise _unclear(network, cause, "make the number of examples each input's only null size")
+    return axes
+
+
+def _order_matters(network: Network, data: Dataset, inputs: Inputs, settings: Settings) -> bool:
+    """Runs a batch in two orders, in float64. Shapes that do not fit raise."""
+    net, loss = for_evaluation(network.net), network.tensors[network.loss or ""]
+    constants = _revealing(network, inputs.values(settings.seed, without=data.names))
+
+    def prepared(examples: Array) -> tuple[dict[str, Array], dict[str, Spec]]:
+        values, specs = data.take(examples)
+        return constants | values, {k: _in_float64(s) for k, s in (inputs.specs | specs).items()}
+
+    def loss_of(examples: Array) -> float:
+        values, specs = prepared(examples)
+        program = Program(net.leaves(), specs, [loss], Context(settings.device, "plain"))
+        program.feed(values)
+        return float(program.run()[loss].mean())
+
+    examples = np.arange(min(_TRIAL_BATCH, data.count))
+    try:
+        infer(net.leaves(), prepared(examples)[1])
+    except InputError:  # the net takes one size only
+        examples = np.arange(min(batch_size(network, data.axes, settings), data.count))
+        with located(network.source):
+            infer(net.leaves(), prepared(examples)[1])
+    if _is_random(net):
+        return False
+    try:
+        first, second = loss_of(examples), loss_of(np.roll(examples, 1))
+    except (InputError, UserCodeError):  # training will say so, with the step
+        return False
+    return abs(first - second) > _TOLERANCE * (abs(first) + _TOLERANCE)
+
+
+def _revealing(network: Network, values: dict[str, Array]) -> dict[str, Array]:
+    """Values under which only the order of the inputs shows, and does show."""
+    rng = np.random.default_rng(0)
+    for name, value in values.items():
+        # Weights that start out equal, such as zeros, would hide any order.
+        if network.variables[name].parameter and value.dtype.kind == "f" and _is_constant(value):
+            values[name] = value + rng.uniform(-0.1, 0.1, value.shape)
+    for op in network.net.leaves():
+        # A first memory of fixed size has a row for each place in the batch, whoever is there.
+        for name in op.input_slots.get("InitialMemory", ()):
+            if name in values and values[name].ndim:
+                values[name] = np.broadcast_to(values[name][:1], values[name].shape)
+    return values
+
+
+def _is_constant(value: Array) -> bool:
+    return bool((value == value.flat[:1]).all())
+
+
+def _is_random(net: NetOp) -> bool:
+    """Whether an op draws even in evaluation, so that any change of order changes the loss."""
+    return any(
+        any(map(_is_random, held.values()))
+        if (held := subnets(op))
+        else "seed" in op.attrs and "is_test" not in op.attrs
+        for op in net.leaves()
+    )
+
+
+def _in_float64(spec: Spec) -> Spec:
+    return replace(spec, dtype=np.dtype("float64")) if spec.is_float else spec
+
+
+def _text(axes: Axes) -> str:
+    return " and ".join(f"axis {axis} of {name!r}" for name, axis in axes.items())
+
+
+def _unclear(network: Network, cause: str, advice: str) -> InputError:
+    return InputError(f"{network.source}: the axis of examples is unclear: {cause}; {advice}")
