@@ -35,9 +35,11 @@ def integer_binary(
 
     `divide` rounds toward zero, and `fmod` is its remainder; `mod` has the sign of Y.
     """
-    if operation == "divide":
-        return (x - xp.fmod(x, y)) // y
-    return getattr(xp, operation)(x, y)
+    if operation not in ("divide", "fmod"):
+        return getattr(xp, operation)(x, y)
+    remainder = x % y  # CuPy's fmod goes through floats, and is wrong above 2^53
+    remainder = xp.where((remainder != 0) & ((x < 0) != (y < 0)), remainder - y, remainder)
+    return remainder if operation == "fmod" else (x - remainder) // y
 
 
 integer_binary.shape(broadcast_shape)

@@ -11,6 +11,15 @@ def _ends(pool_type: str, sequences: Sequences) -> Array:
     return sequences.offsets[filled] if pool_type == "first" else sequences.offsets[filled + 1] - 1
 
 
+def _running_maxima(x: Array, owner: Array, xp: ArrayModule) -> Array:
+    """Within each sequence, by doubling spans: CuPy's `maximum.at` rounds floats and drops NaNs."""
+    best, owner = x.copy(), owner.reshape((len(x),) + (1,) * (x.ndim - 1))
+    for span in (2**power for power in range(max(len(x) - 1, 0).bit_length())):
+        earlier = xp.where(owner[span:] == owner[:-span], best[:-span], best[span:])
+        xp.maximum(best[span:], earlier, out=best[span:])
+    return best
+
+
 def _divisors(like: Array, sequences: Sequences, xp: ArrayModule) -> Array:
     column = (len(like),) + (1,) * (like.ndim - 1)
     return xp.maximum(sequences.lengths, 1).astype(like.dtype).reshape(column)
@@ -39,9 +48,8 @@ def sequence_pool(
     if pool_type in ("sum", "average"):
         xp.add.at(y, sequences.owner, x)
         return y if pool_type == "sum" else y / _divisors(y, sequences, xp)
-    y[sequences.filled] = x[_ends(pool_type, sequences)]
-    if pool_type == "max":
-        xp.maximum.at(y, sequences.owner, x)
+    rows = _running_maxima(x, sequences.owner, xp) if pool_type == "max" else x
+    y[sequences.filled] = rows[_ends(pool_type, sequences)]
     return y
 
 

@@ -20,6 +20,7 @@ def stand_in(monkeypatch, harness):
     module = importlib.import_module("gpu.stand_in")  # imports the real CuPy, so it comes first
     monkeypatch.setitem(sys.modules, "cupy", module.cupy)
     monkeypatch.setattr(module.card, "harness", harness)
+    monkeypatch.setattr(module.card, "current", 0)
     monkeypatch.delenv("CUPY_TF32", raising=False)
     module.traffic.clear()
     return module

@@ -20,7 +20,7 @@ from gpu.harness import poisoned
 traffic = Counter()
 """Counts "upload", "download", "wait" (any other synchronisation) and "launch" (raw kernels)."""
 
-card = SimpleNamespace(count=1, memory=1 << 32, capability="80", harness=None)
+card = SimpleNamespace(count=1, current=0, memory=1 << 32, capability="80", harness=None)
 
 _WAITING = {
     *("argwhere", "bincount", "compress", "delete", "extract", "flatnonzero", "histogram"),
@@ -48,6 +48,8 @@ def signature_of(function):
 def _on_host(value):
     """The arguments of a call, as NumPy takes them."""
     if isinstance(value, ndarray):
+        if value._card != card.current:  # as between cards without peer access
+            raise ValueError("The device where the array resides is not the current device")
         return value._host
     if isinstance(value, np.ndarray):
         raise TypeError("Unsupported type <class 'numpy.ndarray'>")
@@ -95,7 +97,7 @@ class Ufunc:
         for operand in args:
             if not isinstance(operand, ndarray | np.generic | int | float):
                 raise TypeError(f"Unsupported type {type(operand)}")
-        return _compute(_matmul if self.name == "matmul" else self.ours, *args, **kwargs)
+        return _compute(_UNLIKE_NUMPY.get(self.name, self.ours), *args, **kwargs)
 
     def at(self, array, key, values):
         """Atomic, so the order of a sum changes from call to call."""
@@ -103,11 +105,16 @@ class Ufunc:
             raise NotImplementedError(f"`cupy_{self.name}.at` is not supported yet")
         if array.dtype.char not in _ATOMIC[self.name]:
             raise TypeError(f"cupy.{self.name}.at does not support {array.dtype}")
+        combine = self.ours
+        if self.name in ("maximum", "minimum") and array.dtype.kind == "f":
+            combine = getattr(np, f"f{self.name[:3]}")  # fmaxf and fminf, even for doubles
         places = np.arange(array.size).reshape(array.shape)[_key(key)]
         values = np.broadcast_to(asarray(values, array.dtype)._host, places.shape)
-        order, flat = _shuffler.permutation(places.size), array._host.flatten()
+        order, flat = _shuffler.permutation(places.size), _on_host(array).flatten()
         with np.errstate(all="ignore"):
-            self.ours.at(flat, places.ravel()[order], values.ravel()[order])
+            combine.at(flat, places.ravel()[order], values.ravel()[order])
+            if combine is not self.ours:
+                flat[places] = flat[places].astype(np.float32)
         array._host[...] = flat.reshape(array.shape)
 
 
@@ -115,6 +122,17 @@ def _matmul(a, b, out=None):
     if a.dtype == b.dtype == np.float32 and int(os.getenv("CUPY_TF32", "0")) > 0:
         a, b = (((m.view(np.int32) + 0x1000) & ~0x1FFF).view(np.float32) for m in (a, b))
     return np.matmul(a, b, out=out)
+
+
+def _fmod(a, b, **options):
+    """Integers go through doubles."""
+    dtype = np.result_type(a, b)
+    if dtype.kind == "f":
+        return np.fmod(a, b, **options)
+    return np.where(b == 0, 0, np.fmod(a, b, dtype=np.float64)).astype(dtype)
+
+
+_UNLIKE_NUMPY = {"matmul": _matmul, "fmod": _fmod}
 
 
 def _key(key):
@@ -134,13 +152,13 @@ def _downloading(convert):
 
 
 class ndarray(np.lib.mixins.NDArrayOperatorsMixin):
-    __slots__ = ("_host",)
+    __slots__ = ("_card", "_host")
     __hash__ = None
 
     def __init__(self, host):
         if host.dtype.kind not in "biufc":
             raise ValueError(f"Unsupported dtype {host.dtype}")
-        self._host = host
+        self._host, self._card = host, card.current
 
     def __array__(self, *args, **kwargs):
         raise TypeError("Implicit conversion to a NumPy array is not allowed")
@@ -165,7 +183,7 @@ class ndarray(np.lib.mixins.NDArrayOperatorsMixin):
 
     @property
     def device(self):
-        return Device()
+        return Device(self._card)
 
     @property
     def flat(self):
@@ -191,16 +209,16 @@ class ndarray(np.lib.mixins.NDArrayOperatorsMixin):
         return (self[i] for i in range(len(self)))
 
     def __getitem__(self, key):
-        return _on_device(self._host[_key(key)])
+        return _on_device(_on_host(self)[_key(key)])
 
     def __setitem__(self, key, value):
         key = _key(key)
         if not any(isinstance(part, np.ndarray) for part in key):
             if isinstance(value, list | tuple):
                 raise ValueError("a sequence cannot be used for fill")
-            self._host[key] = _on_host(value)
+            _on_host(self)[key] = _on_host(value)
             return
-        self._host[key] = value = asarray(value, self.dtype)._host.copy()
+        _on_host(self)[key] = value = asarray(value, self.dtype)._host.copy()
         stored = self._host[key]
         if not np.array_equal(stored, np.broadcast_to(value, stored.shape), equal_nan=True):
             raise ValueError("assignment to a repeated index has no defined winner")
@@ -213,7 +231,7 @@ class ndarray(np.lib.mixins.NDArrayOperatorsMixin):
 
 def asarray(a, dtype=None, order=None):
     if isinstance(a, ndarray):
-        host = np.asarray(a._host, dtype, order)
+        host = np.asarray(a._host, dtype, order, copy=a._card != card.current or None)
         return a if host is a._host else ndarray(host)
     if type(a) in (list, tuple) and a and all(isinstance(entry, ndarray) for entry in a):
         return ndarray(np.array(_on_host(a), dtype))
@@ -240,13 +258,21 @@ class RawKernel:
 
 
 class Device:
-    def __init__(self, device=0):
-        self.id = device
+    def __init__(self, device=None):
+        self.id = card.current if device is None else device
+
+    def __enter__(self):
+        self._before, card.current = card.current, self.id
+        return self
+
+    def __exit__(self, *_):
+        card.current = self._before
 
     compute_capability = property(lambda self: card.capability)
     mem_info = property(lambda self: (card.memory, card.memory))
 
     def use(self):
+        card.current = self.id
         return self
 
     def synchronize(self):

@@ -2,8 +2,11 @@ import os
 import subprocess
 import sys
 
+import numpy as np
 import pytest
-from support import ROOT
+from support import ROOT, op
+
+from paddle_netop.engine import InputError, create_op, run
 
 
 @pytest.fixture
@@ -68,3 +71,46 @@ def test_the_gpu_script_skips_with_the_reason(tmp_path):
     assert done.returncode == 0
     assert done.stdout.startswith("skipped: ")
     assert "No devices were found" in done.stdout
+
+
+def test_host_arrays_are_copied_to_the_card_of_the_others(gpu):
+    scope = {"a": np.ones(2, ">f2"), "b": gpu.xp.ones(2, "f2")}
+    run(create_op(op("add_two", "a b", "y")), scope)
+    assert isinstance(scope["y"], gpu.xp.ndarray)
+    np.testing.assert_array_equal(scope["y"].get(), np.full(2, 2, "f4"), strict=True)
+
+
+@pytest.mark.cuda
+def test_an_array_is_worked_on_where_it_is(stand_in):
+    xp = stand_in.cupy
+    with xp.cuda.Device(1):
+        scope = {"x": xp.zeros((1, 2)), "x@OFFSETS": xp.asarray([0, 1])}
+    run(create_op(op("softmax", "x", "y")), scope)
+    assert (scope["y"].tolist(), scope["y"].device.id) == ([[0.5, 0.5]], 1)
+    assert xp.cuda.Device().id == 0
+    with pytest.raises(InputError, match="'x' is on gpu:1 and 'b' is on gpu:0; move them"):
+        run(create_op(op("add_two", "x b", "y")), scope | {"b": xp.zeros((1, 2))})
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(
+    "line",
+    [
+        "paddle-run text_context --backward --device gpu:1",
+        "paddle-gradcheck op prelu --device gpu:1",
+        "paddle-gradcheck op prelu --compare gpu:0,gpu:1",
+    ],
+)
+def test_commands_on_a_second_card(stand_in, cli, monkeypatch, line):
+    monkeypatch.setattr(stand_in.card, "count", 2)
+    outcome = cli(line)
+    assert outcome.status == 0, outcome.err
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(("folder", "bypassed"), [(".", "0"), ("/proc", "1")])
+def test_a_cache_that_cannot_be_written_is_bypassed(stand_in, cli, monkeypatch, folder, bypassed):
+    monkeypatch.setenv("CUPY_CACHE_DIR", folder)
+    monkeypatch.setenv("CUPY_CACHE_IN_MEMORY", "0")
+    assert cli("paddle-run shared_weight --device gpu").status == 0
+    assert os.environ["CUPY_CACHE_IN_MEMORY"] == bypassed

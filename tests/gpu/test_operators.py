@@ -2,13 +2,18 @@
 
 import math
 from dataclasses import replace
+from fractions import Fraction
 
 import numpy as np
 import pytest
 from gpu.cases import HARD_CASES, NON_FINITE_CASES, SAMPLES, networks
+from support import op as entry
+from support import spoilt_feeds
 
+from paddle_netop.engine import create_op, run
 from paddle_netop.engine.check.operators.pairs import run_call
 from paddle_netop.engine.runtime.call import Call, Context
+from paddle_netop.engine.runtime.feed import Fed
 from paddle_netop.engine.runtime.runner import Run, Settings
 from paddle_netop.kernels.arrays import to_host
 
@@ -65,11 +70,36 @@ def test_sizes_that_take_many_blocks_or_none(gpu, kind, dtype):
             assert any(call.kernel.device == "gpu" for call in calls)
 
 
+@pytest.mark.parametrize("kernels", ["fast", "plain"])
 @pytest.mark.parametrize("kind", NON_FINITE_CASES)
-def test_nan_and_infinity_go_where_they_do_on_the_host(gpu, kind):
+def test_nan_and_infinity_go_where_they_do_on_the_host(gpu, kind, kernels):
     for network in networks(kind, NON_FINITE_CASES):
         for op, program in traced(network, "float32"):
-            assert_same(op, program, Context(gpu))
+            assert_same(op, program, Context(gpu, kernels))
+
+
+@pytest.mark.parametrize("kind", HARD_CASES)
+def test_so_does_one_in_any_input_or_output_gradient(gpu, kind):
+    for network in networks(kind, SAMPLES):
+        for _, spoilt in spoilt_feeds(network, [math.nan, math.inf]):
+            feed, whole = {name: Fed(v) for name, v in spoilt.items()}, network.with_backward()
+            expected = Run(whole, feed, Settings(kernels="plain")).step()
+            for name, found in Run(whole, feed, Settings(gpu)).step().items():
+                np.testing.assert_allclose(to_host(found), expected[name], 1e-3, 1e-3, err_msg=name)
+
+
+@pytest.mark.parametrize("operation", ["fmod", "divide", "mod"])
+def test_integers_beyond_the_reach_of_doubles(gpu, operation):
+    pairs = [(a, b) for a in (2**62 + 5, -(2**62) - 5, -(2**63), 21) for b in (7, -7, 2**61 + 1)]
+    quotients = [math.trunc(Fraction(a, b)) for a, b in pairs]
+    expected = {
+        "divide": quotients,
+        "fmod": [a - q * b for (a, b), q in zip(pairs, quotients)],
+        "mod": [a % b for a, b in pairs],
+    }
+    scope = {name: gpu.xp.asarray(values) for name, values in zip("ab", zip(*pairs))}
+    run(create_op(entry("integer_binary", "a b", "y", operation=operation)), scope)
+    assert scope["y"].tolist() == expected[operation]
 
 
 @pytest.mark.parametrize("kind", HARD_CASES)

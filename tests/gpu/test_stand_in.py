@@ -61,7 +61,7 @@ def test_traffic_is_counted(stand_in, code, traffic):
 
 
 def test_its_arrays_have_nothing_that_cupys_lack(stand_in):
-    own = set(dir(stand_in.ndarray)) - {"_host", "__getattr__", "__slots__", "__weakref__"}
+    own = set(dir(stand_in.ndarray)) - {"_card", "_host", "__getattr__", "__slots__", "__weakref__"}
     assert own - set(dir(stand_in.real.ndarray)) == {"__imatmul__"}
 
 
@@ -107,3 +107,24 @@ def test_indices_beyond_32_bits(stand_in):
     y = launch(stand_in.cupy, body, start, parameters="Out y, Index start")
     rest, last = np.divmod(start + np.arange(THREADS), 1000003)
     np.testing.assert_array_equal(y, rest * 2000000 + last)
+
+
+@pytest.mark.parametrize("name", ["maximum", "minimum"])
+def test_extremes_at_indices_round_doubles_and_drop_nans(stand_in, name):
+    xp = stand_in.cupy
+    y = xp.asarray([0.1, 0.5])
+    getattr(xp, name).at(y, xp.arange(2), xp.asarray([0.1, np.nan]))
+    assert y.tolist() == [float(np.float32(0.1)), 0.5]
+
+
+def test_integer_fmod_goes_through_doubles(stand_in):
+    assert stand_in.cupy.fmod(stand_in.cupy.asarray([2**53 + 1, 3]), 2).tolist() == [0, 1]
+
+
+def test_work_runs_on_the_current_card(stand_in):
+    xp = stand_in.cupy
+    with xp.cuda.Device(1):
+        x = xp.ones(2)
+    with pytest.raises(ValueError, match="not the current device"):
+        x + 1
+    assert (x.device.id, (xp.asarray(x) + 1).device.id) == (1, 0)
