@@ -18,17 +18,17 @@ from ..graph.network import Network
 from ..graph.subnets import for_evaluation, subnets
 from ..runtime.call import Context
 from ..runtime.executor import Program
-from ..runtime.feed import Fed, Inputs, settle_inputs
+from ..runtime.feed import Fed
 from ..runtime.runner import Settings
-from .dataset import Axes, Dataset, example_names, with_open_batch
+from .dataset import Axes, Dataset, example_names
 
 DEFAULT_BATCH = 64
 _TRIAL_BATCH = 4
 _TOLERANCE = 1e-6  # far above float64's rounding, as a plugin may compute in float32
 
 
-def example_axes(network: Network, feed: Mapping[str, Fed], settings: Settings) -> Axes:
-    """Each input's only null axis, or its first: whichever alone stands the trial."""
+def find_examples(network: Network, feed: Mapping[str, Fed], settings: Settings) -> Dataset:
+    """Along each input's only null axis, or its first: whichever alone stands the trial."""
     shapes = {name: network.variables[name].shape or () for name in example_names(network)}
     candidates = [dict.fromkeys(shapes, 0)]
     if all(shape.count(None) == 1 for shape in shapes.values()):
@@ -38,13 +38,17 @@ def example_axes(network: Network, feed: Mapping[str, Fed], settings: Settings) 
     errors, fitting = [], []
     for axes in candidates:
         try:
-            fitting.append(_tried(network, axes, feed, settings))
+            data = Dataset(network, axes, feed, settings.dtype, "--feed")
+            if _order_matters(network, data, settings):
+                cause = f"the loss changes with the order along {_text(data.axes)}"
+                raise _unclear(network, cause, "make the number of examples each input's only null")
+            fitting.append(data)
         except InputError as error:
             errors.append(error)
     if not fitting:
         raise errors[0]
-    if fitting[0] != fitting[-1]:
-        cause = f"it could be {_text(fitting[0])}, or else {_text(fitting[1])}"
+    if fitting[0].axes != fitting[-1].axes:
+        cause = f"it could be {_text(fitting[0].axes)}, or else {_text(fitting[1].axes)}"
         raise _unclear(network, cause, "put the examples first, and make that size null")
     return fitting[0]
 
@@ -57,24 +61,15 @@ def batch_size(network: Network, axes: Axes, settings: Settings) -> int:
     return settings.batch or declared or network.batch or DEFAULT_BATCH
 
 
-def _tried(network: Network, axes: Axes, feed: Mapping[str, Fed], settings: Settings) -> Axes:
-    data = Dataset(network, axes, feed, settings.dtype, "--feed")
-    inputs = settle_inputs(with_open_batch(network, axes), feed, settings.dtype)
-    axes = {name: data.axes[name] for name in axes}
-    if _order_matters(network, data, inputs, settings):
-        cause = f"the loss changes with the order along {_text(axes)}"
-        raise _unclear(network, cause, "make the number of examples each input's only null size")
-    return axes
-
-
-def _order_matters(network: Network, data: Dataset, inputs: Inputs, settings: Settings) -> bool:
+def _order_matters(network: Network, data: Dataset, settings: Settings) -> bool:
     """Runs a batch in two orders, in float64. Shapes that do not fit raise."""
     net, loss = for_evaluation(network.net), network.tensors[network.loss or ""]
-    constants = _revealing(network, inputs.values(settings.seed, without=data.names))
+    constants = _revealing(network, data.inputs.values(settings.seed, without=data.names))
 
     def prepared(examples: Array) -> tuple[dict[str, Array], dict[str, Spec]]:
         values, specs = data.take(examples)
-        return constants | values, {k: _in_float64(s) for k, s in (inputs.specs | specs).items()}
+        specs = data.inputs.specs | specs
+        return constants | values, {name: _in_float64(spec) for name, spec in specs.items()}
 
     def loss_of(examples: Array) -> float:
         values, specs = prepared(examples)
@@ -93,7 +88,7 @@ def _order_matters(network: Network, data: Dataset, inputs: Inputs, settings: Se
         return False
     try:
         first, second = loss_of(examples), loss_of(np.roll(examples, 1))
-    except (InputError, UserCodeError):  # training will say so, with the step
+    except (InputError, UserCodeError, MemoryError):  # if training fails too, it will say where
         return False
     return abs(first - second) > _TOLERANCE * (abs(first) + _TOLERANCE)
 

@@ -26,7 +26,7 @@ def example_names(network: Network) -> list[str]:
     ]
 
 
-def with_open_batch(network: Network, axes: Axes) -> Network:
+def _with_open_batch(network: Network, axes: Axes) -> Network:
     """The network with a null axis of examples, so that a feed may hold any number."""
     variables = dict(network.variables)
     for name, axis in axes.items():
@@ -63,8 +63,9 @@ class Dataset:
         require(axes, f"{network.source}: has no input for examples")
         if missing := [repr(name) for name in axes if name not in feed]:
             raise InputError(f"{network.source}: {flag} gives no examples of {', '.join(missing)}")
-        network, self._dtype = with_open_batch(network, axes), dtype
-        inputs = settle_inputs(network, feed, dtype)
+        network, self._dtype = _with_open_batch(network, axes), dtype
+        self.inputs = inputs = settle_inputs(network, feed, dtype)
+        """Every variable of the net, with all the examples as one batch."""
         self._offsets = {k: np.array(s.offsets) for k in axes if (s := inputs.specs[k]).offsets}
         self.axes = {name: 0 if name in self._offsets else axis for name, axis in axes.items()}
 
@@ -84,7 +85,9 @@ class Dataset:
         self._values = {name: inputs.fed[name] for name in self.axes}
         self.names = [*self.axes, *self._fills]
         """All that a batch gives."""
-        self._inputs = replace(network, variables={k: network.variables[k] for k in self.names})
+        self._batch_network = replace(
+            network, variables={k: network.variables[k] for k in self.names}
+        )
 
     def batches(self, size: int, order: Array) -> Iterator[Batch]:
         for start in range(0, self.count, size):
@@ -106,5 +109,5 @@ class Dataset:
         """They get the sizes that they would in a run that is fed just this batch."""
         feed = {name: Fed(value) for name, value in values.items()}
         feed |= {name + OFFSETS: Fed(np.array(specs[name].offsets)) for name in self._offsets}
-        inputs = settle_inputs(self._inputs, feed, self._dtype, count)
+        inputs = settle_inputs(self._batch_network, feed, self._dtype, count)
         return inputs.values(0), inputs.specs

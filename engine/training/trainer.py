@@ -15,10 +15,10 @@ from ..graph.network import Network
 from ..graph.op import Op
 from ..graph.subnets import for_evaluation
 from ..runtime.executor import Program
-from ..runtime.feed import Fed, settle_inputs, unused_notes
+from ..runtime.feed import Fed, unused_notes
 from ..runtime.runner import Settings
-from .axes import batch_size, example_axes
-from .dataset import Batch, Dataset, with_open_batch
+from .axes import batch_size, find_examples
+from .dataset import Batch, Dataset, example_names
 
 _VELOCITY, _NEXT = "@VELOCITY", "@NEXT"
 
@@ -44,9 +44,8 @@ class Trainer:
             raise InputError(f"{network.source}: training needs a 'loss'")
         self.network, self.settings = network, settings
         self.notes = unused_notes(network, feed)
-        self.axes = example_axes(network, feed, settings)
-        self.data = Dataset(network, self.axes, feed, settings.dtype, "--feed")
-        self.batch = batch_size(network, self.axes, settings)
+        self.data = find_examples(network, feed, settings)
+        self.batch = batch_size(network, self.data.axes, settings)
         self._loss = network.tensors[network.loss]
         self.steps = 0
         self._programs: dict[bool, Program] = {}
@@ -63,7 +62,7 @@ class Trainer:
         self._next |= {v: names.fresh(v + _NEXT) for pair in velocities.items() for v in pair}
         self._ops = [*whole.leaves(), *_updates(velocities, self._next, learning_rate, momentum)]
 
-        inputs = settle_inputs(with_open_batch(network, self.axes), feed, settings.dtype)
+        inputs = self.data.inputs
         values = inputs.values(settings.seed, without=self.data.names)
         values |= {velocity: np.zeros_like(values[name]) for name, velocity in velocities.items()}
         self._specs = inputs.specs | {v: inputs.specs[name] for name, v in velocities.items()}
@@ -93,7 +92,8 @@ class Trainer:
             yield float(results[self._loss].mean())
 
     def held_out(self, feed: Mapping[str, Fed]) -> Dataset:
-        return Dataset(self.network, self.axes, feed, self.settings.dtype, "--eval", self._state)
+        axes = {name: self.data.axes[name] for name in example_names(self.network)}
+        return Dataset(self.network, axes, feed, self.settings.dtype, "--eval", self._state)
 
     def evaluate(self, data: Dataset) -> Evaluation:
         """The forward alone, with `is_test` set on each op that has it."""
