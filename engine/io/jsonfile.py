@@ -101,6 +101,8 @@ def _syntax_problem(error: json.JSONDecodeError) -> str:
         return "is empty"
     if after.startswith(("//", "/*", "#")):
         cause = "JSON allows no comments"
+    elif after.startswith("```"):
+        cause = "JSON allows no Markdown fence"
     elif re.match(r",\s*[]}]", before[-1:] + after) or "trailing comma" in error.msg:
         cause = "JSON allows no trailing comma"
     elif not after:

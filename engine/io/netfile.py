@@ -85,6 +85,7 @@ def read_network(content: Any, source: str, folder: Path = Path()) -> Network:
     """The network that a parsed file describes."""
     with located(source):
         version = content.get("format", FORMAT) if isinstance(content, dict) else FORMAT
+        require(isinstance(version, int | float), f"format: must be a number, not {_line(version)}")
         require(version == FORMAT, f"format: this version reads format {FORMAT}, not {version!r}")
         document = read_entry(content, Document)
         require_within_limits(document.ops)

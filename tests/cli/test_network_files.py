@@ -66,10 +66,12 @@ def test_another_spelling_gives_the_same_result(cli, content):
             "variable 'i': unknown key 'dtpye'; did you mean 'dtype'",
         ),
         (CLEAN.replace('"format": 1', '"format": 2, "new": 0'), "reads format 1, not 2"),
+        (CLEAN.replace('"format": 1', '"format": "1"'), 'format: must be a number, not "1"'),
+        (f"```json\n{CLEAN}\n```", "line 1, column 1: JSON allows no Markdown fence"),
         ("[]", "expected object"),
         ("[" * 100_000, "nested too deeply"),
     ],
-    ids=range(11),
+    ids=range(13),
 )
 def test_bad_json_gets_its_place_and_cause(cli, content, message):
     assert re.search(message, refusal(cli, content))
