@@ -3,6 +3,7 @@
 import ast
 import importlib
 import re
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -42,7 +43,9 @@ def test_the_hard_cases_launch_every_kernel(stand_in, monkeypatch):
 def test_nvrtc_compiles_every_source(stand_in, monkeypatch, dtype, architecture):
     from cupy_backends.cuda.libs import nvrtc
 
-    for source in {source for source, _ in launched(stand_in, monkeypatch, dtype)}:
+    sources = {source for source, _ in launched(stand_in, monkeypatch, dtype)}
+    monkeypatch.setitem(sys.modules, "cupy", stand_in.real)  # NVRTC's loader may import it
+    for source in sources:
         program = nvrtc.createProgram(source, "kernel.cu", (), ())
         try:
             nvrtc.compileProgram(program, (*CUPY_OPTIONS, f"-arch={architecture}"))

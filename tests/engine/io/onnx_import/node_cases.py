@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 from onnx import numpy_helper
-from onnx.backend.test.loader import load_model_tests
+from onnx.backend.test.case.node import collect_testcases
 from onnx.reference import ReferenceEvaluator
 
 from paddle_netop.engine import InputError
@@ -26,6 +26,8 @@ UNREACHABLE = "match onnx.reference, which misses the stated values too"
 REFUSED = "are refused"
 WRONG = "are answered wrongly"
 NOT_KNOWN = "must be known while loading"
+MISSTATED = {f"test_resize_downsample_scales_{mode}_align_corners" for mode in ("linear", "cubic")}
+"""Before onnx 1.24, their stated values came from an output width that was not a whole number."""
 
 
 @dataclass
@@ -37,7 +39,9 @@ class Result:
 @functools.cache
 def all_cases():
     with warnings.catch_warnings(action="ignore"):
-        return load_model_tests(kind="node")
+        cases = collect_testcases(None)
+    is_old = tuple(map(int, onnx.__version__.split(".")[:2])) < (1, 24)
+    return [case for case in cases if not (is_old and case.name in MISSTATED)]
 
 
 def accepted_cases():
