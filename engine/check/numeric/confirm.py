@@ -78,7 +78,7 @@ def investigate(
 
     is_special = _shows_with_ties_kept(site, part, found)
     evidence, scattered = 1.0, []
-    for there in _redrawn(site, direction, part, found, level, others, rng):
+    for nearby, there in _redrawn(site, direction, part, found, level, others, rng):
         # A step across a jump is off the same way each time, but it is rough.
         is_clear = there.tolerance < max(JITTER * found.tolerance, abs(found.residual) / MARGIN)
         repeats = is_clear and there.residual / found.residual > 1 / 2
@@ -89,6 +89,8 @@ def investigate(
         if there.disagrees and abs(there.residual) > DECISIVE * there.error_bar:
             scattered.append(there.residual / found.residual)
         if evidence > 1 / FALSE_ALARM:
+            if repeats and _is_due_to_step(nearby, part, there):
+                return Dismissed()
             unit = float(part[elements[0]]) if elements.size == 1 else float(abs(part).max())
             slopes = found.analytic / unit + 0.0, found.numeric / unit + 0.0
             return Fault(site, elements, *slopes, found.step)
@@ -106,7 +108,7 @@ def _redrawn(
     level: float,
     others: Sequence[int],
     rng: np.random.Generator,
-) -> Iterator[Comparison]:
+) -> Iterator[tuple[Site, Comparison]]:
     """The comparison along `part` again and again, with point, step and rounding drawn anew."""
     xp, distance = site.xp, min(JITTER * found.step, max(LONGEST, found.step))
     everything = site
@@ -126,15 +128,22 @@ def _redrawn(
         there = compare(nearby, part, slopes, dy)
         there = replace(
             there,
+            dy=found.dy,
             analytic=there.analytic / scale,
             numeric=there.numeric / scale,
             tolerance=there.tolerance / scale,
         )
         allowed = max(found.size, found.numeric_norm) / 2 + found.tolerance
         if abs(there.numeric - found.numeric) < allowed and there.tolerance < np.inf:
-            yield there
+            yield nearby, there
         elif distance > JITTER * found.step:  # so far that it is another problem
             distance = max(distance / RUNG, JITTER * found.step)
+
+
+def _is_due_to_step(site: Site, part: Array, found: Comparison) -> bool:
+    """A jump at the given point spoils every step there, but only the long ones at another."""
+    closer = compare(site, part, slopes_along(site, part, found.step / RUNG**2), found.dy)
+    return not closer.is_constant and MARGIN * closer.bound < abs(found.residual)
 
 
 def _shows_with_ties_kept(site: Site, part: Array, found: Comparison) -> bool:

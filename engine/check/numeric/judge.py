@@ -123,7 +123,7 @@ class Judge:
         if best.fault:
             return Judgement(replace(self._failure(best.fault), notes=notes), best.fault)
         site, point = here.site, here.site.point
-        reason = "" if here.is_flat else self._shortfall(best)
+        reason = self._shortfall(best, here.is_flat)
         unmoved, unweighted = (
             ~site.ordinary,
             here.unweighted & (here.norm < math.inf or not here.is_flat),
@@ -153,10 +153,15 @@ class Judge:
             diagnosis=diagnose(fault, self._rng(3)),
         )
 
-    def _shortfall(self, survey: Survey) -> str:
+    def _shortfall(self, survey: Survey, is_flat: bool) -> str:
         """Why a survey that found no fault is still not a pass; empty if it is one."""
         if survey.doubt > SHARP:
-            return f"gradient and slope differ by up to {survey.doubt:.1e}, which could be neither confirmed nor explained"
+            return (
+                f"gradient and slope differ by up to {survey.doubt:.1e}, "
+                "which could be neither confirmed nor explained"
+            )
+        if is_flat:
+            return ""
         if not count(survey.site.gradient):
             return "the gradient is zero, but no step showed clearly that the slope is"
         if survey.resolution.factor > COARSEST + 4 * survey.site.accept:
@@ -165,9 +170,9 @@ class Judge:
 
 
 def _notes(here: Survey, best: Survey) -> list[str]:
-    if here.is_flat and best.factor >= 1:
+    if here.is_flat and best.factor > COARSEST:
         if count(here.site.gradient):
-            return ["the gradient and the slope are both lost in the outputs' rounding"]
+            return ["the gradient and the slope are both as small as the outputs' rounding"]
         return ["the gradient is zero, and no slope shows in the outputs"]
     if here.hidden_rounding:
         return [

@@ -77,7 +77,7 @@ def walk(
         if min(map(_uncertainty, rungs)) < min(USABLE, _uncertainty(start) / PROGRESS):
             break
     best = min(rungs, key=_uncertainty)
-    flat = [rung for rung in rungs if is_flat(site, rung)]
+    flat = [rung for rung in rungs if is_flat(site, rung) and not _is_too_blunt(rung, best)]
     if flat and not (_uncertainty(best) < SHARP if best.disagrees else _shows_a_slope(best)):
         # Zero is right for a staircase.
         may_be_a_slope = best.disagrees and _uncertainty(best) < ROUNDED_SLOPE
@@ -133,6 +133,11 @@ def second_opinion(site: Site, direction: Array, suspect: Comparison) -> Compari
 
 def _shows_a_slope(found: Comparison) -> bool:
     return found.tolerance < ROUNDED_SLOPE * min(abs(found.analytic), abs(found.numeric))
+
+
+def _is_too_blunt(rung: Comparison, best: Comparison) -> bool:
+    """Whether it would look flat even with the slope that a mismatch at `best` rests on."""
+    return best.disagrees and not rung.is_constant and rung.tolerance > abs(best.numeric) / 2
 
 
 def _is_stationary(found: Comparison) -> bool:

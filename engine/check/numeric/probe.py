@@ -107,6 +107,7 @@ def measure(site: Site, direction: Array, step: float) -> Comparison:
         best = compare(site, direction, slopes, dy) if count(dy) else best.excused()
     if not best.sharp and best.significance < DECISIVE and (dy := errors.balanced()) is not None:
         other = compare(site, direction, slopes, dy)
+        other = replace(other, tolerance=max(other.tolerance, MARGIN * errors.selection_bias(dy)))
         if best.disagrees or other.disagrees:
             best = max(best, other, key=lambda found: found.significance)
         else:
@@ -190,9 +191,8 @@ class OutputErrors:
     def __init__(self, site: Site, slopes: Slopes) -> None:
         self._site, self.slopes, xp, slope = site, slopes, site.xp, abs(slopes.value)
         measured = xp.maximum(abs(slopes.kink), 2 * abs(slopes.truncation))
-        rounding = abs(site.point.y) * (
-            max(ROUNDOFF * site.point.output_eps, site.noise) / slopes.step
-        )
+        noise = max(ROUNDOFF * site.point.output_eps, site.noise)
+        rounding = self._rounding = abs(site.point.y) * (noise / slopes.step)
         self.moved = (slope > 0) | (measured > 0)
         self.error = xp.maximum(measured, rounding) * self.moved
         self.curved = measured > OUTLIER * rounding
@@ -214,3 +214,8 @@ class OutputErrors:
         # Powers of two keep dy exact in every type.
         weights = xp.where(excess, xp.exp2(xp.floor(xp.log2(allowed / error))), 1.0)
         return point.representable(point.dy * weights * kept)
+
+    def selection_bias(self, dy: Array) -> float:
+        """Of the outputs that barely move, `balanced` keeps those that rounding helped along."""
+        slope, rounding = self.slopes.value, self._rounding
+        return abs(dot(dy * self._site.xp.sign(slope), rounding * (abs(slope) < MARGIN * rounding)))
