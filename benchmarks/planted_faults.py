@@ -117,7 +117,9 @@ def main():
                     for name, verdict in results:
                         verdicts.setdefault(name, Counter())[verdict] += 1
                         if verdict == "pass":
-                            print(f"passed: {case.name} {position}, seed {seed}, {name}", flush=True)
+                            print(
+                                f"passed: {case.name} {position}, seed {seed}, {name}", flush=True
+                            )
     total = sum(verdicts.values(), Counter())
     for name, counts in [*verdicts.items(), ("all", total)]:
         print(f"{name:>30}: " + ", ".join(f"{n} {verdict}" for verdict, n in counts.most_common()))

@@ -99,12 +99,20 @@ def _complete_operator(
     return [CompletionItem(name) for name in registry.registered() if name.startswith(start)]
 
 
-_require_option = click.option(
-    "--require",
-    "resolution",
-    type=click.FloatRange(0, min_open=True),
-    metavar="1e-3",
-    help="A pass that could not have seen this relative error is inconclusive.",
+_tolerance_options = options.stacked(
+    click.option(
+        "--require",
+        "resolution",
+        type=click.FloatRange(0, min_open=True),
+        metavar="1e-3",
+        help="A pass that could not have seen this relative error, in norm, is inconclusive.",
+    ),
+    click.option(
+        "--accept",
+        type=click.FloatRange(0, 1, max_open=True),
+        metavar="1e-2",
+        help="A relative error that you know of and allow. No verdict needs it.",
+    ),
 )
 _sweep_option = functools.partial(
     click.option, "--sweep", type=click.IntRange(0), default=0, metavar="N"
@@ -115,7 +123,7 @@ _operator_options = options.stacked(
         is_flag=True,
         help="Also check each fast kernel that applies, and compare it with the plain one.",
     ),
-    _require_option,
+    _tolerance_options,
     options.output_option(
         "--repro",
         trial=require_writable_folder,
@@ -150,6 +158,7 @@ def op_command(
     sweep: int,
     variants: bool,
     resolution: float | None,
+    accept: float | None,
     repro: Path | None,
     devices: Devices | None,
     output: Output,
@@ -170,7 +179,7 @@ def op_command(
         drawn = ([*cases, *drawn_cases(cases, sweep, settings.seed, attrs)] for cases in samples)
         networks = [case.network() for cases in drawn for case in cases]
         return run_comparison(terminal, networks, {}, replace(settings, shapes={}), devices)
-    plan = Plan(settings, Options(require=resolution), variants or everything)
+    plan = Plan(settings, Options(require=resolution, accept=accept), variants or everything)
 
     def steps() -> Iterator[list[Check]]:
         for cases in samples:
@@ -199,6 +208,7 @@ def net_command(
     only: Sequence[str],
     variants: bool,
     resolution: float | None,
+    accept: float | None,
     repro: Path | None,
     devices: Devices | None,
     output: Output,
@@ -209,7 +219,8 @@ def net_command(
     NET is a network file, an ONNX model or the name of a bundled network. It is checked in
     float64 unless --dtype says otherwise.
     """
-    feed, plan = read_feeds(feeds), Plan(settings, Options(require=resolution), variants)
+    feed = read_feeds(feeds)
+    plan = Plan(settings, Options(require=resolution, accept=accept), variants)
     network = load_for(net, feed, settings)
     if devices:
         _refuse_beside_compare()
@@ -225,11 +236,17 @@ def net_command(
 @click.argument("file", type=click.Path(path_type=Path, readable=False), metavar="FILE.py")
 @click.option("--seed", type=click.IntRange(0), default=0, metavar="N", help="Seed of the probes.")
 @_sweep_option(help="Check N drawn sizes, and shrink a failure. `inputs` must be a function.")
-@_require_option
+@_tolerance_options
 @reporting
 @options.common
 def fn_command(
-    terminal: Terminal, file: Path, seed: int, sweep: int, resolution: float | None, output: Output
+    terminal: Terminal,
+    file: Path,
+    seed: int,
+    sweep: int,
+    resolution: float | None,
+    accept: float | None,
+    output: Output,
 ) -> int:
     """Check the function in FILE.py, which defines `forward` and `inputs`.
 
@@ -242,7 +259,8 @@ def fn_command(
         for name in ("forward", "inputs"):
             require(name in defined, f"does not define {name!r}")
         keywords = {name: defined[name] for name in _FILE_OPTIONS if name in defined}
-        keywords |= {k: v for k, v in {"require": resolution, "sweep": sweep}.items() if v}
+        flags = {"require": resolution, "accept": accept, "sweep": sweep}
+        keywords |= {name: value for name, value in flags.items() if value}
         with terminal.progress(f"checking {file}", None):
             functions = defined["forward"], defined["inputs"], defined.get("backward")
             report = gradcheck(*functions, seed, **keywords)
@@ -252,7 +270,7 @@ def fn_command(
 
 def _refuse_beside_compare() -> None:
     given = click.get_current_context().params
-    for name in ("only", "variants", "resolution", "repro", "junit"):
+    for name in ("only", "variants", "resolution", "accept", "repro", "junit"):
         if given.get(name):
             flag = "require" if name == "resolution" else name
             raise click.UsageError(f"--compare checks no gradient, so --{flag} does not apply")

@@ -65,6 +65,7 @@ class Output:
         settings = plan.settings
         chosen = {
             "--seed": settings.seed,
+            "--accept": plan.options.accept,
             "--dtype": settings.dtype,
             "--device": settings.device.kind != "cpu" and settings.device,
             "--kernels": "fast" if check.fast else settings.kernels == "plain" and "plain",

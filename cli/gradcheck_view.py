@@ -22,10 +22,10 @@ _STYLES: dict[str, str] = {
     Verdict.INCONCLUSIVE: "yellow",
     Verdict.SKIPPED: "dim",
 }
-_FIGURES = {"abs error": 11, "rel error": 11, "resolution": 13, "verdict": 12}
+_FIGURES = {"abs error": 11, "rel error": 11, "resolution": 19, "verdict": 12}
 """The columns after the input and its shape, and their widths."""
 _MARKS = {"█": "wrong", "▒": "slightly wrong", "·": "right", "?": "not measured"}
-_LEGEND = "resolution: the least error that would show, in the whole gradient/one element"
+_LEGEND = "resolution: the least error that would show, in norm/as a factor/in one element"
 
 
 def show_checks(
@@ -104,8 +104,10 @@ def _shape(check: Check, row: InputReport) -> str:
     return shape_text(row.shape) if usual else f"{shape_text(row.shape)} {row.dtype}"
 
 
-def _resolution(resolution: Resolution | None) -> str:
-    return f"{resolution.factor:.0e}/{resolution.element:.0e}" if resolution else "-"
+def _resolution(resolutions: Sequence[Resolution | None]) -> str:
+    """The coarsest figure of each kind."""
+    figures = zip(*((r.norm, r.factor, r.element) for r in resolutions if r))
+    return "/".join(f"{e:.0e}" if e < math.inf else "-" for e in map(max, figures)) or "-"
 
 
 def _rows(
@@ -137,9 +139,10 @@ def _rows(
             errors = (
                 f"{e:.1e}" if measured else "-" for e in (row.max_abs_error, row.max_rel_error)
             )
-            figures = _shape(check, row), *errors, _resolution(row.resolution)
+            figures = _shape(check, row), *errors, _resolution([row.resolution])
             yield line(name(check, row), *figures, _verdict(row.verdict))
-            yield from (_indented(text(note, "dim"), 4) for note in row.notes if verbose)
+            remarks = [*row.omissions(), *(row.notes if verbose else ())]
+            yield from (_indented(text(remark, "dim"), 4) for remark in remarks)
         for contract in check.broken:
             yield _indented(text(f"contract {contract.name!r}: ") + _verdict(Verdict.FAIL))
         yield from (_indented(text(note, "dim")) for note in check.notes)
@@ -161,7 +164,7 @@ def _explanation(check: Check, of_net: bool) -> Iterator[RenderableType]:
             *(row.diagnosis.lines() if row.diagnosis else []),
         ]
         yield from (_indented(text(fact), 4) for fact in facts)
-        yield from (_indented(text(note, "dim"), 4) for note in row.notes)
+        yield from (_indented(text(note, "dim"), 4) for note in (*row.omissions(), *row.notes))
         if row.diagnosis and row.diagnosis.error_map and math.prod(row.shape) > 1:
             yield _indented(_error_map(row.diagnosis.error_map), 4)
     for contract in check.broken:
@@ -205,8 +208,7 @@ def _summary(checks: Sequence[Check]) -> Table:
         by_type.items(), key=lambda item: verdict_on(item[1]) != Verdict.FAIL
     ):
         rows = [row for check in group for row in check.report.inputs]
-        seen = [row.resolution for row in rows if row.resolution]
-        coarsest = seen and Resolution(max(r.factor for r in seen), max(r.element for r in seen))
+        resolution = _resolution([row.resolution for row in rows])
         counts = Counter(check.verdict for check in group)
         if bad := [v for v in (Verdict.FAIL, Verdict.INCONCLUSIVE) if counts[v]]:
             verdict = Text(", ").join(text(f"{counts[v]} ") + _verdict(v) for v in bad)
@@ -215,7 +217,7 @@ def _summary(checks: Sequence[Check]) -> Table:
         else:
             verdict = text(group[0].notes[0], "dim")
         error = f"{max(row.max_rel_error for row in rows):.1e}" if rows else "-"
-        grid.add_row(text(kind), str(len(group)), error, _resolution(coarsest or None), verdict)
+        grid.add_row(text(kind), str(len(group)), error, resolution, verdict)
     return grid
 
 

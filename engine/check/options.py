@@ -41,11 +41,11 @@ class Options:
         """A pass says what it accepted, and is no pass if it is coarser than required."""
         if report.verdict != Verdict.PASS or not report.resolution:
             return report
+        seen = report.resolution.norm
         if self.accept:
             note = f"a relative error of {self.accept:g} was accepted"
             report = replace(report, notes=(*report.notes, note))
-        seen = report.resolution and report.resolution.norm
-        if self.require and seen and seen > self.require:
+        if self.require and seen > self.require:
             reason = f"the resolution is {seen:.1e}, coarser than the required {self.require:.1e}"
             return replace(report, verdict=Verdict.INCONCLUSIVE, reason=reason)
         return report

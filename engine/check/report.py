@@ -32,7 +32,7 @@ class Resolution:
     """As a factor on the whole gradient."""
     element: float
     """In one element of typical size."""
-    norm: float
+    norm: float = math.inf
     """Of any pattern, relative to the gradient's norm, at the given point. Infinite if unknown."""
 
     def __str__(self) -> str:

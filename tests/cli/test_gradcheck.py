@@ -97,6 +97,32 @@ def test_require_makes_a_coarser_pass_inconclusive(cli):
     assert cli("paddle-gradcheck op tanh --require 1e-3").status == 0
 
 
+@pytest.mark.parametrize("command", ["op mine --plugin mine.py", "fn twice.py"])
+def test_accept_allows_a_known_error_and_says_so(cli, command):
+    written("mine.py", PLUGIN, "2 * x", "2.002 * dy")
+    written("twice.py", FUNCTION, "2 * x", "2.002 * dy")
+    result = cli(f"paddle-gradcheck {command} --accept 1e-2 --json")
+    row = json.loads(result.out)["checks"][0]["inputs"][0]
+    assert (result.status, row["notes"][-1]) == (0, "a relative error of 0.01 was accepted")
+    assert row["resolution"]["norm"] >= 1e-2
+
+
+def test_an_error_beyond_accept_fails_and_its_replay_accepts_the_same(cli):
+    plugin = written("mine.py", PLUGIN, "2 * x", "2.002 * dy")
+    result = cli("paddle-gradcheck op mine --accept 1e-5 --repro failures --json --plugin", plugin)
+    assert result.status == 1
+    assert "--accept 1e-05" in json.loads(result.out)["checks"][0]["replay"]
+
+
+def test_the_norm_leads_the_resolution_and_omissions_are_listed(cli):
+    written("root.py", FUNCTION, "np.sqrt(x)", "dy / 2 / np.sqrt(x)")
+    row = json.loads(cli("paddle-gradcheck fn root.py --json").out)["checks"][0]["inputs"][0]
+    assert row["unweighted"] == {"count": 30, "total": 60, "where": "output 0[0:3, 0:10]"}
+    shown = cli("paddle-gradcheck fn root.py").out
+    assert "{norm:.0e}/{factor:.0e}/{element:.0e}".format(**row["resolution"]) in shown
+    assert "outputs given no dy: 30 of 60, within output 0[0:3, 0:10]" in shown
+
+
 def test_an_operator_without_a_backward_is_no_pass(cli):
     plugin = written("mine.py", PLUGIN.partition("@mine.backward")[0], "x")
     result = cli("paddle-gradcheck op tanh mine --plugin", plugin)

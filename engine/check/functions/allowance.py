@@ -3,6 +3,7 @@
 The allowance is measured: it is a multiple of the error that the reference itself makes in the
 given type. One run's error at one element may be small by luck, so the reference is observed at
 several points a few roundings apart, and an element is allowed what its row or column shows too.
+Where terms cancel, the reference may be exact by luck, so there the whole tensor's error counts.
 """
 
 from dataclasses import dataclass
@@ -16,6 +17,11 @@ from ..reductions import count, dot, norm, quantile, ratio
 from ..report import Index, Resolution
 
 MULTIPLE = 4
+"""How many times the reference's own error a right result may have."""
+USUAL = 0.99
+"""The quantile of the errors around an element that it may have too."""
+NEGLIGIBLE = 1e-6
+"""A result this far below its allowance is what float64 leaves of a zero."""
 CROWD = 32
 """A row or column with fewer elements says too little about its errors."""
 
@@ -23,11 +29,12 @@ CROWD = 32
 class Allowance:
     """One result of the reference in float64, and how far off a right one may be."""
 
-    def __init__(self, exact: Array, eps: float) -> None:
+    def __init__(self, exact: Array, eps: float, typical: float = 0.0) -> None:
+        """`typical` stands for the size of its terms, if the result is zero throughout."""
         self.xp = module_of(exact)
         self.exact, self.eps = exact.astype(np.float64), eps
         self.worst = self.xp.zeros(exact.shape)
-        self.bias = 0.0
+        self.bias, self.typical = 0.0, typical
         # Another order of summation costs float32 more than the reference's own shows.
         self.slack = min(1e-5, eps**0.5)
 
@@ -39,14 +46,17 @@ class Allowance:
 
     def per_element(self, exact: Array) -> Array:
         xp, worst = self.xp, self.worst
-        shared = xp.quantile(worst, 0.99, method="higher")
+        shared = overall = xp.quantile(worst, USUAL, method="higher")
         for axis, length in enumerate(worst.shape):
             if worst.size >= CROWD * length and worst.ndim > 1:
                 others = tuple(k for k in range(worst.ndim) if k != axis)
-                line = xp.quantile(worst, 0.99, axis=others, method="higher", keepdims=True)
+                line = xp.quantile(worst, USUAL, axis=others, method="higher", keepdims=True)
                 shared = xp.minimum(shared, line)
+        typical, has_no_digits = quantile(exact.reshape(-1), 0.5), 2 * worst >= abs(exact)
+        of_terms = xp.maximum(overall, self.eps * (typical or self.typical))
+        shared = xp.where(has_no_digits, of_terms, shared)
         measured = xp.maximum(xp.maximum(worst, shared), self.eps / 2 * abs(exact))
-        return MULTIPLE * measured + self.slack * (abs(exact) + quantile(exact.reshape(-1), 0.5))
+        return MULTIPLE * measured + self.slack * (abs(exact) + typical)
 
     def mismatch(self, given: Array, rounded: Array) -> Index | None:
         """Where an output is wrong. Unlike a gradient, it must share the reference's masks."""
@@ -57,30 +67,33 @@ class Allowance:
         found = self.judge(given, rounded)
         return found.index if found.differs else None
 
-    def judge(self, given: Array, rounded: Array) -> "Finding":
+    def judge(self, given: Array, rounded: Array, accept: float = 0.0) -> "Finding":
         """Only where the reference, as `rounded`, still gives a number in the given type."""
         xp = self.xp
         known = xp.isfinite(self.exact) & is_ordinary(rounded)
+        unseen = norm(given[~known & xp.isfinite(given)].astype(np.float64))
         exact, given = (xp.where(known, a, 0).astype(np.float64) for a in (self.exact, given))
         error, allowed = given - exact, self.per_element(exact)
+        length, slack = norm(exact.reshape(-1)), norm(allowed.reshape(-1))
         difference = Difference(given, exact, allowed)
+        is_accepted = norm(xp.maximum(difference.gaps - allowed, 0).reshape(-1)) <= accept * length
         factor = _factor(error, exact)
-        limit = MULTIPLE * self.bias + 2 * self.eps + self.slack
+        limit = MULTIPLE * self.bias + 2 * self.eps + self.slack + accept
         index = difference.worst
         typical = quantile(exact.reshape(-1), 0.5)
+        hidden = slack + norm(error.reshape(-1)) + unseen + accept * length
+        element = ratio(quantile(allowed.reshape(-1), 0.5), typical)
         scaled = Difference(given, (1 + factor) * exact, allowed * max(1, abs(1 + factor)))
         return Finding(
             index,
             float(given[index]),
             float(exact[index]),
-            wrong=difference.count / exact.size,
+            wrong=0.0 if is_accepted else difference.count / exact.size,
             factor=factor,
             is_biased=abs(factor) > limit,
             is_scaled=not scaled.count,
-            is_zero=norm(exact.reshape(-1)) <= 1e-6 * norm(allowed.reshape(-1)),
-            resolution=Resolution(
-                limit + abs(factor), ratio(quantile(allowed.reshape(-1), 0.5), typical), 0
-            ),
+            is_zero=length <= NEGLIGIBLE * slack,
+            resolution=Resolution(limit + abs(factor), element, ratio(hidden, length)),
             abs_error=float(abs(error).max()),
             rel_error=ratio(float(abs(error).max()), float(abs(exact).max())),
             left_out=count(~known),

@@ -15,6 +15,7 @@ from ..numeric.survey import COARSEST
 from ..options import Options
 from ..pair import results_of
 from ..precision import is_float, widened
+from ..reductions import quantile
 from ..report import Contract, Diagnosis, InputReport, Verdict, Witness
 from ..weights import random_dys
 from .allowance import Allowance
@@ -44,7 +45,12 @@ class Comparison:
         ]
         self.rounded = self._run(function.inputs, self.dys, self.precision.name)
         exact = self._exact(function.inputs, self.dys)
-        self.allowances = [Allowance(result, self.precision.eps) for result in exact]
+        sizes = [quantile(gradient.reshape(-1), 0.5) for gradient in exact[len(self.outputs) :]]
+        typical = min(filter(None, sizes), default=0.0)
+        self.allowances = [
+            Allowance(result, self.precision.eps, typical if k >= len(self.outputs) else 0.0)
+            for k, result in enumerate(exact)
+        ]
         self._observe(self.rounded, exact)
         for _ in range(POINTS - 1):
             with suppress(UserCodeError):  # the point has left the domain
@@ -73,7 +79,7 @@ class Comparison:
             problem = f"the reference does not use {function.names[k]}, which forward does"
             errors.require(function.signature.leaves[k].paths, problem)
         return [
-            self._report(k, gradients[k], rounded, allowance, options.require)
+            options.applied_to(self._report(k, gradients[k], rounded, allowance, options.accept))
             for k, rounded, allowance in zip(
                 function.wrt, self.rounded[start:], self.allowances[start:]
             )
@@ -85,7 +91,7 @@ class Comparison:
         given: Array | None,
         rounded: Array,
         allowance: Allowance,
-        require: float | None,
+        accept: float | None,
     ) -> InputReport:
         shape = self.function.inputs[k].shape
         failure = InputReport(self.function.names[k], shape, self.precision.name, Verdict.FAIL)
@@ -97,7 +103,7 @@ class Comparison:
         if not given.size:
             return replace(failure, verdict=Verdict.PASS, notes=("it has no elements",))
 
-        found = allowance.judge(given, rounded)
+        found = allowance.judge(given, rounded, accept or 0.0)
         notes = ["compared with the reference in float64"]
         if found.left_out:
             notes.append(f"left out elements that it has no number for: {found.left_out:,}")
@@ -117,11 +123,10 @@ class Comparison:
         if found.is_zero and found.left_out < given.size:
             notes.append("the gradient is zero, and so is the reference's")
             return replace(report, verdict=Verdict.PASS, notes=tuple(notes))
-        seen, goal = found.resolution.factor, min(require or COARSEST, COARSEST)
         if found.is_zero:
             return replace(report, verdict=Verdict.INCONCLUSIVE, reason="no element is finite")
-        reason = f"the resolution is {seen:.1e}, coarser than the required {goal:.1e}"
-        if seen > goal:
+        if found.resolution.factor > COARSEST + 2 * (accept or 0.0):
+            reason = "the reference is too coarsely rounded here to show a 10% error"
             report = replace(report, verdict=Verdict.INCONCLUSIVE, reason=reason)
         else:
             report = replace(report, verdict=Verdict.PASS)

@@ -11,7 +11,7 @@ from ....kernels.arrays import Array, to_host
 from ..reductions import count, norm, quantile, ratio, thinned
 from ..report import Witness
 from . import directions
-from .ladder import LONGEST, PAST_ROUNDING, RUNG, second_opinion
+from .ladder import LONGEST, PAST_ROUNDING, RUNG, natural_step, second_opinion, shorter
 from .probe import DECISIVE, MARGIN, OUTLIER, Comparison, compare, measure, slopes_along
 from .subject import Site
 
@@ -142,8 +142,10 @@ def _redrawn(
 
 def _is_due_to_step(site: Site, part: Array, found: Comparison) -> bool:
     """A jump at the given point spoils every step there, but only the long ones at another."""
-    closer = compare(site, part, slopes_along(site, part, found.step / RUNG**2), found.dy)
-    return not closer.is_constant and MARGIN * closer.bound < abs(found.residual)
+    site = replace(site, noise=0.0)  # what seemed noise there was the jump
+    steps = [h for h in shorter(site, found.step, RUNG**2) if h > natural_step(site) / RUNG]
+    closer = (compare(site, part, slopes_along(site, part, h), found.dy) for h in steps)
+    return any(not c.is_constant and MARGIN * c.bound < abs(found.residual) for c in closer)
 
 
 def _shows_with_ties_kept(site: Site, part: Array, found: Comparison) -> bool:

@@ -1,6 +1,5 @@
 """Verdicts on the inputs of a function at a point, in the type that runs there."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -30,6 +29,7 @@ class Judgement:
     report: InputReport
     fault: Fault | None = None
     is_smooth: bool = True
+    is_flat: bool = False
 
 
 @dataclass(frozen=True)
@@ -105,7 +105,7 @@ class Judge:
         """A failure at ties between inputs, as in maximum(a, b), which no one input shows."""
         survey = self._survey(self._site(positions))
         survey.scan(directions.tied)
-        return survey.fault and self._failure(survey.fault)
+        return self._failure(survey.fault) if survey.fault else None
 
     def _site(self, positions: Sequence[int]) -> Site:
         backward_error = max(FINEST, 2 * self.shipped.eps)
@@ -124,10 +124,7 @@ class Judge:
             return Judgement(replace(self._failure(best.fault), notes=notes), best.fault)
         site, point = here.site, here.site.point
         reason = self._shortfall(best, here.is_flat)
-        unmoved, unweighted = (
-            ~site.ordinary,
-            here.unweighted & (here.norm < math.inf or not here.is_flat),
-        )
+        unmoved, unweighted = ~site.ordinary, here.unweighted.copy()
         unmoved[site.frozen] = unweighted[point.left_out] = True
         outputs = [f"output {k}" for k, y in enumerate(point.outputs) if y.dtype.kind == "f"]
         resolution = replace(best.resolution, norm=here.resolution.norm)
@@ -140,7 +137,7 @@ class Judge:
             unmoved=_region(unmoved, site.arrays, [self.names[k] for k in site.positions]),
             unweighted=_region(unweighted, point.floats, outputs),
         )
-        return Judgement(report)
+        return Judgement(report, is_flat=here.is_flat)
 
     def _failure(self, fault: Fault) -> InputReport:
         witness = fault.witness()
@@ -160,9 +157,11 @@ class Judge:
                 f"gradient and slope differ by up to {survey.doubt:.1e}, "
                 "which could be neither confirmed nor explained"
             )
+        is_zero = not count(survey.site.gradient)
         if is_flat:
-            return ""
-        if not count(survey.site.gradient):
+            is_lost = not is_zero and self.point.precision != DOUBLE
+            return "no relative error could show" if is_lost and self.options.require else ""
+        if is_zero:
             return "the gradient is zero, but no step showed clearly that the slope is"
         if survey.resolution.factor > COARSEST + 4 * survey.site.accept:
             return "the function is too rough or too coarsely rounded here to show a 10% error"
@@ -177,8 +176,8 @@ def _notes(here: Survey, best: Survey) -> list[str]:
     if here.hidden_rounding:
         return [
             f"the outputs are rough at {here.hidden_rounding:.0e} of their size, more than "
-            f"{here.site.point.precision.name} explains; a narrower type inside, TF32, "
-            "cancellation or many kinks would do that"
+            f"{here.site.point.precision.name} explains; one cause of that is a narrower type "
+            "inside, such as TF32"
         ]
     return []
 

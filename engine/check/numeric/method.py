@@ -1,5 +1,6 @@
-"""Check a backward against its forward, for any function of arrays, in the type that it is given."""
+"""Check a backward against its forward, for any function of arrays, in the given type."""
 
+import math
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
@@ -153,8 +154,8 @@ def _in_both_types(
     in_float64 = judged(wide)
     evidence = in_float64.report
     if in_float64.fault and _is_shared(in_float64.fault, gradients, outputs):
-        found = replace(evidence, notes=(*evidence.notes, _SHARED.format(given.shipped.name)))
-        return replace(in_float64, report=found)
+        note = f"found in float64; backward gives the same there as in {given.shipped.name}"
+        return replace(in_float64, report=replace(evidence, notes=(*evidence.notes, note)))
     vouches = evidence.verdict == Verdict.PASS
     as_given = judged(given, brief=vouches and gap < SAME_CODE * given.shipped.eps)
     report = as_given.report
@@ -165,18 +166,17 @@ def _in_both_types(
         own = report.resolution
         if sharper.factor < COARSEST and (own is None or sharper.norm <= own.norm):
             report = replace(evidence, resolution=sharper)
-    elif not count(narrow) or report.verdict == Verdict.PASS:  # flat in both
-        report = report if report.resolution else evidence
+    elif (as_given.is_flat or not count(narrow)) and not report.resolution:  # flat in both
+        report = evidence
     note = f"in float64: pass, with results {gap:.1e} from those in {given.shipped.name}"
     report = replace(report, notes=(*report.notes, note))
     return Judgement(report, is_smooth=as_given.is_smooth and in_float64.is_smooth)
-
-
-_SHARED = "found in float64; backward gives the same there as in {}"
 
 
 def _is_shared(fault: Fault, gradients: Difference, outputs: Difference) -> bool:
     """Whether a fault in float64 is far larger than all that sets the two types apart."""
     error, gap = abs(fault.analytic - fault.numeric), norm(gradients.gaps[fault.elements])
     size = max(abs(fault.analytic), abs(fault.numeric))
-    return (not gap and error != error) or error > max(2 * gap, DECISIVE * outputs.relative * size)
+    return (not gap and math.isnan(error)) or error > max(
+        2 * gap, DECISIVE * outputs.relative * size
+    )

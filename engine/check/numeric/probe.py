@@ -107,7 +107,7 @@ def measure(site: Site, direction: Array, step: float) -> Comparison:
         best = compare(site, direction, slopes, dy) if count(dy) else best.excused()
     if not best.sharp and best.significance < DECISIVE and (dy := errors.balanced()) is not None:
         other = compare(site, direction, slopes, dy)
-        other = replace(other, tolerance=max(other.tolerance, MARGIN * errors.selection_bias(dy)))
+        other = replace(other, tolerance=other.tolerance + errors.selection_bias(dy))
         if best.disagrees or other.disagrees:
             best = max(best, other, key=lambda found: found.significance)
         else:
@@ -217,5 +217,5 @@ class OutputErrors:
 
     def selection_bias(self, dy: Array) -> float:
         """Of the outputs that barely move, `balanced` keeps those that rounding helped along."""
-        slope, rounding = self.slopes.value, self._rounding
-        return abs(dot(dy * self._site.xp.sign(slope), rounding * (abs(slope) < MARGIN * rounding)))
+        slope = self.slopes.value
+        return abs(dot(dy, slope * (abs(slope) < MARGIN * self._rounding)))

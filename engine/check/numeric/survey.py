@@ -38,7 +38,7 @@ GOAL = 1e-5
 GROUP_GOAL = 1e-2
 """A group gets a probe of its own if an error of this share of its gradient could be hidden."""
 CHANCE = 10
-"""An error this many bounds long hides from a random direction 8% of the time, and from two 0.6%."""
+"""An error this many bounds long hides from one random direction 8% of the time, from two 0.6%."""
 HEADROOM = 4
 """Rounding that was seen at one element may be this much larger at another."""
 FEW = 16
@@ -76,7 +76,7 @@ class Survey:
         self.is_flat = True
         """Gradient and slope were zero in every random direction, to within rounding."""
         self.is_smooth = not site.non_finite.size
-        self.unweighted = site.point.dy != 0
+        self.unweighted = site.xp.zeros(site.point.y.size, bool)
         """The outputs that `norm` does not cover."""
         self._step, self._enough = step or natural_step(site), 0.0
 
@@ -87,7 +87,7 @@ class Survey:
 
     @property
     def hidden_rounding(self) -> float:
-        """The outputs' roughness, if it is beyond their type's and every direction had to outstep it."""
+        """The outputs' roughness, if it is beyond their type's and forced long steps."""
         long = all(found.step > PROGRESS * natural_step(self.site) for found in self._usable)
         noise = min((found.noise for found in self._usable), default=0.0)
         return noise if long and noise > NOT_ROUNDING * self.site.point.precision.eps else 0.0
@@ -114,7 +114,7 @@ class Survey:
 
     def bound(self) -> None:
         """Find `norm`, from two level directions or, if that is coarse, element by element."""
-        site, parts = self.site, []
+        site, parts = self.site, list[_Covered]()
         unit = float(directions.reach(site).min()) / CHANCE
         for _ in range(2):
             if not (scanned := self.scan(directions.level)) or self.is_flat:
@@ -253,7 +253,9 @@ class Survey:
                 whole = max(found.size, norm(site.gradient * directions.reach(site)))
                 self.doubt = max(self.doubt, ratio(abs(found.residual), whole))
             return found.excused()
-        if found.analytic and count(direction) >= count(site.gradient) / 2:
+        if count(direction) < count(site.gradient) / 2:  # the figures are on the whole gradient
+            return found
+        if found.analytic:
             self.factor = min(self.factor, ratio(found.bound, abs(found.analytic)))
             self.element = min(self.element, ratio(found.bound, found.typical))
         if found.relative_tolerance < COARSEST:

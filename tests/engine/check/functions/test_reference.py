@@ -1,5 +1,7 @@
 """`reference=` on NumPy arrays."""
 
+import functools
+
 import numpy as np
 import pytest
 from gradient_cases import rms_norm, rms_norm_grad, scaled, tanh_grad
@@ -117,3 +119,50 @@ def test_a_reference_without_numbers_is_not_a_pass():
 def test_a_bad_reference_is_refused(reference, message):
     with pytest.raises(InputError, match=message):
         gradcheck(np.tanh, [np.ones(3)], tanh_grad, reference=reference)
+
+
+def attention_weights(scores, mask):
+    e = np.exp(scores - scores.max(-1, keepdims=True)) * mask
+    return e / e.sum(-1, keepdims=True)
+
+
+@pytest.mark.parametrize("length", [1, 64])
+def test_a_gradient_that_cancels_to_zero_may_keep_its_terms_rounding(length):
+    """A causal row with one key has no gradient, but a fused kernel sums dy * y for it anew."""
+    rng, mask = np.random.default_rng(0), np.tri(length, dtype=np.float16)
+    arrays = [rng.normal(size=shape).astype("e") for shape in [(4, length, length), (length, 32)]]
+
+    def forward(scores, v):
+        return attention_weights(scores, mask) @ v
+
+    def backward(scores, v, dy, fused=False, leak=0.0):
+        p = attention_weights(scores, mask)
+        dp = dy.astype("f") @ v.T if fused else dy @ v.T
+        mean = (dy * (p @ v) if fused else p * dp).sum(-1, keepdims=True)
+        dscores = p * (dp - mean) + leak * (np.arange(length) == 0)[:, None]
+        return dscores.astype(scores.dtype), (p.mT @ dy).sum(0)
+
+    for leak, verdict in [(0.0, "pass"), (0.1, "fail")]:
+        kernel = functools.partial(backward, fused=True, leak=leak)
+        assert gradcheck(forward, arrays, kernel, reference=(forward, backward)).verdict == verdict
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+def test_no_error_of_the_stated_norm_passes(dtype):
+    arrays = inputs(dtype)
+    norm = check(rms_norm_grad, arrays).inputs[0].resolution.norm
+
+    def off_everywhere(x, w, dy):
+        dx, dw = rms_norm_grad(x, w, dy)
+        return dx + 2 * norm * np.sqrt((dx * dx).mean()) * np.sign(dy), dw
+
+    assert norm < 30 * max(np.finfo(dtype).eps, 1e-5)
+    assert check(off_everywhere, arrays).verdict == "fail"
+
+
+def test_accept_applies():
+    arrays, backward = inputs("float32"), scaled(rms_norm_grad, ..., 1.003)
+    assert check(backward, arrays, accept=1e-3).verdict == "fail"
+    report = check(backward, arrays, accept=1e-2)
+    assert report.verdict == "pass"
+    assert report.inputs[0].resolution.norm > 1e-2

@@ -12,6 +12,7 @@ from gradient_cases import bf16, relu, scaled, tanh_grad
 
 from paddle_netop.engine import gradcheck
 from paddle_netop.engine.check.numeric.method import check_arrays
+from paddle_netop.engine.check.options import Options
 from paddle_netop.engine.check.precision import BFLOAT16
 from paddle_netop.kernels.errors import InputError, UserCodeError
 
@@ -140,18 +141,18 @@ def test_checking_nothing_is_inconclusive():
     assert gradcheck(np.log, [-abs(X)], lambda x, dy: dy / x).verdict == "inconclusive"
 
 
-def test_the_report_names_the_type_that_ran():
+def test_the_verdict_is_on_the_given_type():
     narrow = [X.astype(np.float32)]
     widened = check_arrays(tanh, narrow, tanh_grad).inputs[0]
-    assert (widened.verdict, widened.dtype) == ("pass", "float64")
-    assert "the float32 gradient is within" in widened.notes[-1]
+    assert (widened.verdict, widened.dtype) == ("pass", "float32")
+    assert widened.notes[-1].startswith("in float64: pass")
 
     def float32_only(x):
         seen.add(x.dtype.name)
         return tanh(x)
 
     seen = set()
-    as_given = check_arrays(float32_only, narrow, tanh_grad, widen=False).inputs[0]
+    as_given = check_arrays(float32_only, narrow, tanh_grad, options=Options(widen=False)).inputs[0]
     assert (as_given.verdict, as_given.dtype, seen) == ("pass", "float32", {"float32"})
 
 
@@ -168,10 +169,14 @@ def test_bfloat16_carried_in_float32(factor, verdict):
 
 def test_rounding_inside_forward_is_noticed():
     inputs, forward, backward, _ = tf32_matmul(np.random.default_rng(0))
-    report = check_arrays(lambda *xs: [forward(*xs)], inputs, backward, widen=False)
+    report = check_arrays(
+        lambda *xs: [forward(*xs)], inputs, backward, options=Options(widen=False)
+    )
     assert report
     assert "TF32" in str(report)
-    assert "TF32" not in str(check_arrays(tanh, [X.astype(np.float32)], tanh_grad, widen=False))
+    assert "TF32" not in str(
+        check_arrays(tanh, [X.astype(np.float32)], tanh_grad, options=Options(widen=False))
+    )
 
 
 def test_only_the_chosen_inputs_are_checked():
@@ -225,7 +230,7 @@ def test_calls_and_memory_do_not_grow_with_size(size):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert report
-    assert report.forward_calls == next(calls) <= 20
+    assert report.forward_calls == next(calls) <= 60
     assert peak <= 20 * 2 * x.nbytes
 
 

@@ -1,19 +1,29 @@
 """Every case with a known verdict gets that verdict."""
 
+import itertools
+
 import awkward_cases
 import gradient_cases
 import kinked_losses
 import numpy as np
 import pytest
+import structured_cases
 
 from paddle_netop.engine import gradcheck
 
-SEEDS = [0, 1]
-BUILDERS = [*gradient_cases.BUILDERS, *awkward_cases.BUILDERS]
+RUNS = [
+    *itertools.product([*gradient_cases.BUILDERS, *awkward_cases.BUILDERS], [0, 1]),
+    *itertools.product(structured_cases.BUILDERS, [0]),
+    # Long steps cross many jumps, and outputs that barely move are picked by their rounding.
+    (awkward_cases.scalar_with_a_jump_at_the_point, 4),
+    (structured_cases.float16_attention_sink_gradient_of_one_head_lost, 2),
+    (structured_cases.float16_attention_sink_gradient_of_one_head_lost, 8),
+]
 
 
-@pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize("build", BUILDERS, ids=lambda build: build.__name__)
+@pytest.mark.parametrize(
+    ("build", "seed"), RUNS, ids=lambda value: getattr(value, "__name__", None)
+)
 def test_right_gradients_pass_and_wrong_ones_fail(build, seed):
     for case in gradient_cases.load(seed, [build]):
         before = [x.copy() for x in case.inputs]
