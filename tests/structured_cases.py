@@ -1,14 +1,14 @@
 """Small faults with structure, which random directions miss, in the form of gradient_cases.py.
 
 `single` and `half` mimic compiled kernels: they take one type only, so handing them float64 gains
-nothing. Every backward was compared with PyTorch autograd in float64.
+nothing.
 """
 
 from math import erfc
 
 import gradient_cases
 import numpy as np
-from gradient_cases import softmax
+from gradient_cases import bf16, softmax
 
 BUILDERS = []
 
@@ -248,3 +248,18 @@ def rate_law_parameters_span_30_decades(r):
         )
 
     return (np.array([1e13 * r.uniform(1, 2), 1.6e-19, 0.0]),), forward, *both(gradient)
+
+
+@case
+def bfloat16_rms_norm_treats_the_norm_as_constant(r):
+    # Thousands of elements show it plainly together, and a hundred barely.
+    def scale(x):
+        return 1 / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-6)
+
+    def gradient(x, dy, bug):
+        x, dy = bf16(x), bf16(dy)
+        n = x * scale(x)
+        return (bf16(scale(x) * (dy - (0 if bug else n * (dy * n).mean(-1, keepdims=True)))),)
+
+    x = bf16(r.normal(size=(16, 4096)).astype("f"))
+    return single((x,), lambda x: bf16(bf16(x) * scale(bf16(x))), *both(gradient))

@@ -1,6 +1,5 @@
-"""From a mismatch along a whole direction to a few elements that prove it, or to its dismissal."""
+"""Whether a mismatch is a fault: one repeats when all else is drawn anew, and kinks do not."""
 
-import itertools
 import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -12,6 +11,7 @@ from ..reductions import count, norm, quantile, ratio, thinned
 from ..report import Witness
 from . import directions
 from .ladder import LONGEST, PAST_ROUNDING, RUNG, natural_step, second_opinion, shorter
+from .narrowing import narrowed
 from .probe import DECISIVE, MARGIN, OUTLIER, Comparison, compare, measure, slopes_along
 from .subject import Site
 
@@ -65,7 +65,26 @@ def investigate(
 ) -> Fault | Dismissed | None:
     """None if it stays undecided. `others` are the positions of the other inputs that may move."""
     site = replace(site, noise=max(site.noise, mismatch.noise))
-    elements = _narrow(site, direction, mismatch)
+    trail = list(narrowed(site, direction, mismatch))
+    fewest, strongest = trail[-1][0], max(significance for _, significance in trail)
+    outcome = _confirm(site, direction, fewest, mismatch, others, rng)
+    # A fault that is spread thin can be narrowed until little of it is left.
+    clearest = [elements for elements, significance in trail if 2 * significance >= strongest][-1]
+    if not isinstance(outcome, Fault) and strongest > DECISIVE and clearest is not fewest:
+        again = _confirm(site, direction, clearest, mismatch, others, rng)
+        return again if isinstance(again, Fault) else outcome
+    return outcome
+
+
+def _confirm(
+    site: Site,
+    direction: Array,
+    elements: Array,
+    mismatch: Comparison,
+    others: Sequence[int],
+    rng: np.random.Generator,
+) -> Fault | Dismissed | None:
+    """A sequential test of whether the mismatch at `elements` repeats."""
     part = directions.only(direction, site, elements)
     found = measure(site, part, mismatch.step)
     if not found.disagrees or second_opinion(site, part, found) is not found:
@@ -111,7 +130,7 @@ def _redrawn(
 ) -> Iterator[tuple[Site, Comparison]]:
     """The comparison along `part` again and again, with point, step and rounding drawn anew."""
     xp, distance = site.xp, min(JITTER * found.step, max(LONGEST, found.step))
-    everything = site
+    distance, everything = max(distance, min(OUTLIER * found.noise, PAST_ROUNDING)), site
     if level < PAST_ROUNDING:  # it may be the rounding of any input to a narrower type
         distance = max(distance, min(OUTLIER * abs(found.residual) / found.size, PAST_ROUNDING))
         everything = replace(site, positions=[*site.positions, *others])
@@ -168,41 +187,3 @@ def _usual_slope(site: Site, part: Array) -> float:
     return min(
         by_size, DECISIVE**2 * quantile(gradient * sizes, 0.5) * norm(part / sizes) or by_size
     )
-
-
-def _narrow(site: Site, direction: Array, mismatch: Comparison) -> Array:
-    """Halve the direction's support for as long as a part still disagrees clearly."""
-
-    def measured(elements: Array) -> Comparison:
-        part = directions.only(direction, site, elements)
-        return measure(site, part, mismatch.step)
-
-    elements, current = site.xp.flatnonzero(direction), mismatch
-    while elements.size > 1:
-        clear = max(1.0, min(MARGIN, current.significance * 2 / 3))
-        half = elements.size // 2
-        first = measured(elements[:half])
-        if first.significance > clear and DECISIVE * abs(first.residual) > abs(current.residual):
-            elements, current = elements[:half], first
-        elif first.dy is current.dy and 2 * DECISIVE * first.bound < abs(current.residual):
-            elements = elements[half:]  # the mismatch must be there, so no call is needed
-        else:
-            tried = ((part, measured(part)) for part in _other_parts(site, elements))
-            parts = itertools.chain(itertools.islice(tried, 1), [(elements[:half], first)], tried)
-            smaller = next((pair for pair in parts if pair[1].significance > clear), None)
-            if smaller is None:
-                break
-            elements, current = smaller
-    return elements
-
-
-def _other_parts(site: Site, elements: Array) -> Iterator[Array]:
-    """The second half, and then parts for a fault whose elements lie in both halves."""
-    yield elements[elements.size // 2 :]
-    if elements.size < 3:
-        return
-    yield from (elements[::2], elements[1::2])
-    by_value = elements[site.xp.argsort(site.x[elements])]
-    cut = max(1, elements.size // 3)
-    for order in (by_value, elements):
-        yield from (site.xp.sort(order[cut:]), site.xp.sort(order[:-cut]))

@@ -18,6 +18,8 @@ RUNS = [
     (awkward_cases.scalar_with_a_jump_at_the_point, 4),
     (structured_cases.float16_attention_sink_gradient_of_one_head_lost, 2),
     (structured_cases.float16_attention_sink_gradient_of_one_head_lost, 8),
+    # Steps far shorter than the rounding to a narrower type are biased by it.
+    (structured_cases.bfloat16_rms_norm_treats_the_norm_as_constant, 2),
 ]
 
 
