@@ -19,7 +19,7 @@ from ..arrays import Array
 from ..windows import Window
 from .im2col import Im2col
 from .jit import compiled, inlined
-from .outliers import is_even
+from .outliers import as_bits, is_even_below, peak
 from .scratch import scratch
 from .simd import SHORT, WIDE, sandwich, transpose_block
 
@@ -72,16 +72,29 @@ def _transpose(
             )
 
 
+def _to_canvas(images: Array, top: int, left: int, canvas: Array) -> bool:
+    """From [image, channel, row, column] into [image, slab, row, column, lane], at (top, left).
+
+    Stops and gives False at an image with an outlier. A search of its own would wait for memory.
+    """
+    return bool(_bits_to_canvas(as_bits(np.ascontiguousarray(images)), top, left, as_bits(canvas)))
+
+
 @compiled
-def _to_canvas(images: Array, top: int, left: int, canvas: Array) -> None:
-    """From [image, channel, row, column] into [image, slab, row, column, lane], at (top, left)."""
-    count, channels, height, width = images.shape
-    source, target, (rows, line) = images.ravel(), canvas.ravel(), canvas.shape[2:4]
-    for slab in range(count * channels // WIDE):
-        for row in range(height):
-            at = (slab * WIDE * height + row) * width
-            to = ((slab * rows + top + row) * line + left) * WIDE
-            _transpose(source, at, target, to, WIDE, width, (height * width, WIDE))
+def _bits_to_canvas(images: Array, top: int, left: int, canvas: Array) -> bool:
+    count, _, height, width = images.shape
+    source, target, (slabs, rows, line) = images.ravel(), canvas.ravel(), canvas.shape[1:4]
+    for image in range(count):
+        largest = 0
+        for slab in range(image * slabs, (image + 1) * slabs):
+            for row in range(height):
+                at = (slab * WIDE * height + row) * width
+                to = ((slab * rows + top + row) * line + left) * WIDE
+                _transpose(source, at, target, to, WIDE, width, (height * width, WIDE))
+                largest = max(largest, peak(target[to : to + WIDE * width]))
+        if not is_even_below(largest, images[image]):
+            return False
+    return True
 
 
 @compiled
@@ -137,8 +150,10 @@ class Winograd:
         inputs, seen, outputs, products, filters = self._scratch((36, *self.taps.shape[1::-1]))
         self._transform_filters(self.taps.swapaxes(0, 1), filters)
         uneven: list[slice] = []
-        for images, blocks in self._blocks(start, stop, [self.x], uneven):
-            _to_canvas(np.ascontiguousarray(self.x[images]), *self.paddings, inputs)
+        for images, blocks in self._blocks(start, stop):
+            if not _to_canvas(self.x[images], *self.paddings, inputs):
+                uneven.append(images)
+                continue
             for corners in blocks:
                 _transform(_FROM_IMAGE, inputs, corners, seen)
                 np.matmul(seen[:, : len(corners)], filters, out=products[:, : len(corners)])
@@ -159,11 +174,12 @@ class Winograd:
         doutputs.fill(0)
         dfilters.fill(0)
         uneven: list[slice] = []
-        operands = [dy, self.x] if want_filters else [dy]
-        for images, blocks in self._blocks(start, stop, operands, uneven):
-            _to_canvas(np.ascontiguousarray(dy[images]), 0, 0, doutputs)
-            if want_filters:
-                _to_canvas(np.ascontiguousarray(self.x[images]), *self.paddings, inputs)
+        for images, blocks in self._blocks(start, stop):
+            if not _to_canvas(dy[images], 0, 0, doutputs) or (
+                want_filters and not _to_canvas(self.x[images], *self.paddings, inputs)
+            ):
+                uneven.append(images)
+                continue
             dinputs.fill(0)
             for corners in blocks:
                 tiles, dtiles = seen[:, : len(corners)], dproducts[:, : len(corners)]
@@ -196,15 +212,9 @@ class Winograd:
         arrays[0].fill(0)
         return arrays
 
-    def _blocks(
-        self, start: int, stop: int, operands: list[Array], uneven: list[slice]
-    ) -> Iterator[tuple[slice, list[Array]]]:
-        """Images with an outlier go to `uneven`. The others are in cache from the search."""
+    def _blocks(self, start: int, stop: int) -> Iterator[tuple[slice, list[Array]]]:
         for first in range(start, stop, self.images):
             images = slice(first, min(first + self.images, stop))
-            if not all(is_even(operand[images]) for operand in operands):
-                uneven.append(images)
-                continue
             corners = self.corners[: (images.stop - first) * self.tiles_per_image]
             blocks = [corners[at : at + self.block] for at in range(0, len(corners), self.block)]
             yield images, blocks

@@ -47,8 +47,15 @@ def test_one_value_in_any_input_or_output_gradient(network):
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize(
     ("background", "region"),
-    [(0, np.s_[1, 3, 8, 8]), (1, np.s_[1, 3, 8, 8]), (1, np.s_[1, 3]), (1, np.s_[1, :, :9])],
-    ids=["alone", "pixel", "channel", "half"],
+    [
+        pytest.param(0, np.s_[1, 3, 8, 8], id="alone"),
+        pytest.param(0, np.s_[1, :, :9], id="half on zeros"),
+        pytest.param(0, np.s_[1, :, :14], id="most on zeros"),
+        pytest.param(0, np.s_[1, :4, :9], id="some channels on zeros"),
+        pytest.param(1, np.s_[1, 3, 8, 8], id="pixel"),
+        pytest.param(1, np.s_[1, 3], id="channel"),
+        pytest.param(1, np.s_[1, :, :9], id="half"),
+    ],
 )
 def test_winograd_confines_a_no_data_marker(dtype, background, region):
     network = sample_network(registry.find("conv2d"), WINOGRAD)
@@ -56,6 +63,15 @@ def test_winograd_confines_a_no_data_marker(dtype, background, region):
     marked = x.copy()
     marked[region] = -9999e3
     assert_confined(network, {"X": x}, {"X": marked}, dtype)
+
+
+@pytest.mark.parametrize("index", [np.s_[0, 0, 0, 0], np.s_[2, 31, 16, 18], np.s_[1, 16, 0, 18]])
+def test_winograd_searches_every_slab_to_its_corners(index):
+    sample = Sample((3, 32, 17, 19), (16, 32, 3, 3), (16,), paddings=[1, 1])
+    x = np.random.default_rng(0).normal(size=sample.inputs[0])
+    marked = x.copy()
+    marked[index] = np.nan
+    assert_confined(sample_network(registry.find("conv2d"), sample), {"X": x}, {"X": marked})
 
 
 def test_winograd_does_not_overflow_where_a_direct_sum_fits():
@@ -68,7 +84,8 @@ def test_winograd_does_not_overflow_where_a_direct_sum_fits():
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_ordinary_activations_and_gradients_have_no_outlier(dtype):
     a, b = np.random.default_rng(0).normal(size=(2, 8, 16, 28, 28))
-    for values in a, a * 1e-9, np.maximum(a, 0), a * b, a * (b > 1), np.zeros_like(a):
+    relu, framed = np.maximum(a, 0), a * (np.arange(28) > 9)
+    for values in a, a * 1e-9, relu, relu * 1e6, framed, a * b, a * (b > 1), a * 0:
         assert is_even(values.astype(dtype))
 
 
