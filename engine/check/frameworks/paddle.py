@@ -5,11 +5,22 @@ from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
+import numpy as np
 import paddle
 
 from ....kernels.arrays import Array, module_of
+from ....kernels.errors import require
 from .plain import Kind, Tensor
 from .taped import HAS_CUPY, Taped
+
+_ALL_OR_NONE = {
+    "BatchNormGradNode": "batch_norm",
+    "HsigmoidLossGradNode": "hsigmoid_loss",
+    "InstanceNormGradNode": "instance_norm",
+    "PreluGradNode": "prelu",
+    "RnnGradNode": "rnn",
+}
+"""In Paddle 3.3, an input with `stop_gradient` makes these raise, crash or drop a gradient."""
 
 
 class Paddle(Taped):
@@ -20,10 +31,14 @@ class Paddle(Taped):
         return isinstance(value, paddle.Tensor)
 
     def device(self, tensor: Tensor) -> Any:
+        require(
+            not tensor.is_sparse() and _has_place(tensor),
+            "only dense tensors that hold values work",
+        )
         return tensor.place
 
     def array(self, tensor: Tensor) -> Array:
-        tensor = tensor.detach()
+        tensor = _dense(tensor.detach())
         if tensor.dtype == paddle.bfloat16:
             tensor = tensor.astype("float32")
         if tensor.place.is_gpu_place() and HAS_CUPY:
@@ -48,6 +63,9 @@ class Paddle(Taped):
     def is_parameter(self, tensor: Tensor) -> bool:
         return isinstance(tensor, paddle.base.framework.EagerParamBase)
 
+    def members(self, value: Any) -> dict[str, Tensor]:
+        return {name: x for name, x in super().members(value).items() if _has_place(x)}
+
     def submodules(self, module: Any) -> Iterable[Any]:
         return list(module.sublayers(include_self=True))
 
@@ -62,7 +80,33 @@ class Paddle(Taped):
         context: AbstractContextManager[Any] = paddle.enable_grad()
         return context
 
+    def all_or_none(self, outputs: Sequence[Tensor]) -> str:
+        pending, seen = [y.grad_fn for y in outputs if self.is_marked(y)], set()
+        while pending:
+            if (node := pending.pop()) is not None and node.node_ptr() not in seen:
+                if node.name() in _ALL_OR_NONE:
+                    return f"Paddle's {_ALL_OR_NONE[node.name()]}"
+                seen.add(node.node_ptr())
+                pending += node.next_functions
+        return ""
+
     def grad(
         self, outputs: list[Tensor], inputs: list[Tensor], dys: list[Tensor], again: bool
     ) -> Sequence[Tensor | None]:
-        return list(paddle.grad(outputs, inputs, dys, retain_graph=again, allow_unused=True))
+        distinct = [output.clone() for output in outputs]  # Paddle refuses a tensor given twice
+        return list(paddle.grad(distinct, inputs, dys, retain_graph=again, allow_unused=True))
+
+
+def _has_place(tensor: Tensor) -> bool:
+    """A recurrent layer has a buffer for cuDNN's state, which is nowhere until cuDNN fills it."""
+    return "undefined" not in str(tensor.place)
+
+
+def _dense(tensor: Tensor) -> Tensor:
+    """A sparse embedding's gradient is a list of rows, which may repeat."""
+    if not tensor.is_selected_rows():
+        return tensor
+    rows = tensor.numpy()
+    total = np.zeros((tensor.get_selected_rows().height(), *rows.shape[1:]), rows.dtype)
+    np.add.at(total, tensor.rows(), rows)
+    return paddle.to_tensor(total, place=tensor.place)

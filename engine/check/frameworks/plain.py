@@ -92,6 +92,10 @@ class Adapter:
         """The global settings that a call on these inputs needs."""
         return nullcontext()
 
+    def all_or_none(self, outputs: Sequence[Tensor]) -> str:
+        """A built-in op behind `outputs` whose backward needs all its gradients wanted, if any."""
+        return ""
+
     def evaluate(self, call: Call, tensors: list[Tensor], wanted: Sequence[int]) -> list[Tensor]:
         return call(tensors)
 

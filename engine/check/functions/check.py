@@ -162,3 +162,5 @@ def _left_out(function: Function) -> Iterator[str]:
     for k, name in enumerate(function.output_names):
         if k not in function.kept:
             yield f"{name} (not differentiable)"
+    if function.all_or_none and len(function.wrt) > 1:
+        yield f"wanted subsets ({function.all_or_none} gives all its gradients or none)"

@@ -39,6 +39,8 @@ class Function:
 
         self._outputs: dict[trees.Path, Kind] = {}
         self._skeleton: Any = None
+        self.all_or_none = ""
+        """An op of the framework's that cannot be asked for only some of its gradients."""
         marked = self._first_call("the reference" if like else "forward")
         kinds = list(self._outputs.values())
         floats = [k for k, kind in enumerate(kinds) if kind.is_float]
@@ -74,8 +76,10 @@ class Function:
             return set()
         dys = random_dys(results_of(self.forward, self.inputs, "forward"), 0)
         with user_code("backward"), self._tensors(copies(self.inputs)) as tensors:
-            _, pullback = self.adapter.differentiate(self._call, tensors, self.wrt, False)
-            return {k for k, gradient in zip(self.wrt, pullback(self.dys(dys))) if gradient is None}
+            taped = self._taped(self.wrt)
+            _, pullback = self.adapter.differentiate(self._call, tensors, taped, False)
+            gradients = dict(zip(taped, pullback(self.dys(dys))))
+            return {k for k in self.wrt if gradients[k] is None}
 
     def forward(self, *arrays: Array) -> list[Array]:
         with self._tensors(arrays) as tensors:
@@ -98,10 +102,15 @@ class Function:
         wrt = wrt or self.wrt
         with self._tensors(arrays) as tensors:
             if self._backward is None:
-                outputs, pullback = self.adapter.differentiate(self._call, tensors, wrt, again)
-                yield outputs, partial(self._pulled, pullback, arrays, wrt)
+                taped = self._taped(wrt)
+                outputs, pullback = self.adapter.differentiate(self._call, tensors, taped, again)
+                yield outputs, partial(self._pulled, pullback, arrays, taped)
             else:
                 yield [], partial(self._written, self._backward, tensors)
+
+    def _taped(self, wrt: Sequence[int]) -> Sequence[int]:
+        """The leaves to differentiate, so as to get the gradients of `wrt`."""
+        return sorted({*wrt, *self.signature.chosen(None)}) if self.all_or_none else wrt
 
     def _first_call(self, what: str) -> list[int]:
         """Learn what the outputs are. Returns those that are on the framework's tape."""
@@ -115,6 +124,7 @@ class Function:
 
         with self._tensors(copies(self.inputs)) as tensors, user_code(what):
             outputs = self._evaluate(call, tensors)
+            self.all_or_none = self.adapter.all_or_none(outputs) if self.is_automatic else ""
             return [k for k, y in enumerate(outputs) if self.adapter.is_marked(y)]
 
     @contextmanager

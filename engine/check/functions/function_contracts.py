@@ -23,7 +23,7 @@ class FunctionContracts(Contracts[Function]):
             if not self.may_overwrite_dy:
                 yield "dy unchanged", self.dy_unchanged
             yield "dy layout", self.dy_layout
-        if function.is_automatic and len(function.wrt) > 1:
+        if function.is_automatic and len(function.wrt) > 1 and not function.all_or_none:
             yield "wanted subsets", self.wanted_subsets
         if function.is_automatic and not function.adapter.always_records:
             yield "same forward", self.same_forward

@@ -380,3 +380,20 @@ def test_a_sweep():
 
     report = gradcheck(custom(torch.sin, backward), lambda m, n: [torch.randn(m, n)], sweep=20)
     assert (report.verdict, report.sweep[-1].sizes) == ("fail", {"m": 1, "n": 33})
+
+
+def test_one_tensor_as_several_outputs_gets_the_sum_of_their_dys():
+    report = gradcheck(lambda x: (*[x.sin()] * 2, x, x), [torch.randn(5)])
+    assert report, str(report)
+
+
+@pytest.mark.parametrize("layer", ["RNN", "GRU", "LSTM"])
+def test_recurrent_layers(layer):
+    report = gradcheck(getattr(torch.nn, layer)(3, 4, 2, dropout=0.3), [torch.randn(5, 2, 3)])
+    assert report, str(report)
+
+
+@pytest.mark.parametrize("layer", ["Embedding", "EmbeddingBag"])
+def test_a_sparse_gradient_adds_its_repeated_rows(layer):
+    report = gradcheck(getattr(torch.nn, layer)(7, 3, sparse=True), [torch.tensor([[4, 1, 1]])])
+    assert report, str(report)
