@@ -13,13 +13,13 @@ from ....kernels.declaration import GRAD, Slot
 from ....kernels.spec import Spec
 from ...graph.backward import grad_op
 from ...graph.infer import infer
+from ...graph.names import Names
 from ...graph.network import Network
 from ...graph.op import EMPTY, Arguments, Op
 from ...runtime.call import Call, Context
 from ...runtime.executor import Program
 
 Values = Mapping[str, Array]
-_HELD = "@HELD"
 
 
 class OpPair:
@@ -109,14 +109,17 @@ class NetPair:
             cut = name in stopped or not slot.has_gradient
             return cut and slot.reads == "value" and name in moving and self.specs[name].is_float
 
-        held = dict.fromkeys(v for op in ops for s, v in op.input_entries() if is_held(s, v))
+        grad_ops = list(gradients.leaves())
+        names = Names([*self.specs, *(v for op in grad_ops for v in op.reads + op.writes)])
+        read = dict.fromkeys(v for op in ops for s, v in op.input_entries() if is_held(s, v))
+        held = {name: names.fresh(f"{name}@HELD") for name in read}
         program = Program(ops, specs, held, context)
         program.feed(values)
-        self.names = [*network.variables, *(name + _HELD for name in held)]
+        self.names = [*network.variables, *held.values()]
         self.inputs = [*(values[name] for name in network.variables), *program.run().values()]
-        self.specs |= {name + _HELD: self.specs[name] for name in held}
-        self._ops = [_holding(op, is_held) for op in ops]
-        self._grad_ops = [_holding(op, is_held) for op in gradients.leaves()]
+        self.specs |= {twin: self.specs[name] for name, twin in held.items()}
+        self._ops = [_holding(op, is_held, held) for op in ops]
+        self._grad_ops = [_holding(op, is_held, held) for op in grad_ops]
         self._program = functools.cache(self._compile)
 
     def forward(self, *inputs: Array) -> list[Array]:
@@ -157,11 +160,11 @@ def run_call(call: Call, values: Values, buffers: Values | None = None) -> dict[
     return {name: scope[name] for name in call.op.writes}
 
 
-def _holding(op: Op, is_held: Callable[[Slot, str], bool]) -> Op:
+def _holding(op: Op, is_held: Callable[[Slot, str], bool], held: Mapping[str, str]) -> Op:
     """A grad op's first slots are those of the forward's inputs, and only they change."""
     slots = op.operator.inputs[: len((op.operator.forward or op.operator).inputs)]
     renamed = {
-        slot.name: tuple(v + _HELD if is_held(slot, v) else v for v in op.input_slots[slot.name])
+        slot.name: tuple(held[v] if is_held(slot, v) else v for v in op.input_slots[slot.name])
         for slot in slots
     }
     return replace(op, input_slots={**op.input_slots, **renamed})

@@ -111,6 +111,20 @@ def test_values_that_pass_no_gradient_on_are_held_still_end_to_end():
     assert [check.verdict for check in checks] == ["pass", "skipped", "pass", "pass", "pass"]
 
 
+@pytest.mark.parametrize("declared", [True, False])
+def test_a_held_value_takes_no_name_of_the_users(declared):
+    name = "t@HELD"
+    ops = [
+        *([] if declared else [op("sigmoid", "z", name)]),
+        op("tanh", "x", "t"),
+        op("elementwise_mul", "t x", "p"),
+        op("mul", f"p {name}", "y"),
+    ]
+    variables = {"x": [3, 4], name if declared else "z": [4, 2]}
+    checks = checks_of(read_network(document(variables, ops, no_grad=["t"]), "net"))
+    assert (checks[-1].type, checks[-1].verdict) == ("end-to-end", "pass")
+
+
 def test_what_has_no_gradient_is_skipped_and_a_net_of_nothing_else_is_inconclusive():
     variables, ops = {"x": [3], "z": [3]}, [op("tanh", "x", "h"), op("add_two", "h z", "y")]
     checks = checks_of(read_network(document(variables, ops, no_grad=["x"]), "net"))
