@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from support import ROOT, op
 
-from paddle_netop.engine import InputError, create_op, run
+from paddle_netop.engine import InputError, create_op, gradcheck, run
 
 
 @pytest.fixture
@@ -90,6 +90,44 @@ def test_an_array_is_worked_on_where_it_is(stand_in):
     assert xp.cuda.Device().id == 0
     with pytest.raises(InputError, match="'x' is on gpu:1 and 'b' is on gpu:0; move them"):
         run(create_op(op("add_two", "x b", "y")), scope | {"b": xp.zeros((1, 2))})
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("reference", [None, (lambda x: x * x, lambda x, dy: 2 * x * dy)])
+def test_gradcheck_works_where_the_arrays_are(stand_in, reference):
+    xp, cards = stand_in.cupy, set()
+    with xp.cuda.Device(1):
+        x = xp.linspace(1, 2, 12, dtype="f4").reshape(3, 4).T
+
+    def square(x):
+        cards.add(x.device.id)
+        return x * x
+
+    assert gradcheck(square, [x], lambda x, dy: 2 * x * dy, reference=reference)
+    assert gradcheck(square, [x], lambda x, dy: 3 * x * dy, reference=reference).verdict == "fail"
+    assert (cards, xp.cuda.Device().id) == ({1}, 0)
+    with pytest.raises(InputError, match="'input 0' is on gpu:1 and 'input 1' is on gpu:0"):
+        gradcheck(xp.add, [x, xp.ones(3)], lambda x, y, dy: (dy, dy))
+
+
+def test_gradcheck_names_the_array_that_is_on_the_host(gpu):
+    x = gpu.xp.ones(3)
+    for name, call in {
+        "input 0": (gpu.xp.add, [np.ones(3), x], lambda x, y, dy: (dy, dy)),
+        "output 0": (lambda x: x.get(), [x], lambda x, dy: dy),
+        "the gradient of input 0": (lambda x: x, [x], lambda x, dy: dy.get()),
+    }.items():
+        with pytest.raises(InputError, match=f"^{name} is on cpu, and other arrays are on gpu:0"):
+            gradcheck(*call)
+
+
+@pytest.mark.parametrize("dtype", ["i8", "f4"])
+def test_an_input_that_is_not_checked_may_stay_on_the_host(gpu, dtype):
+    def scale(factors, x):
+        return gpu.xp.asarray(factors) * x
+
+    inputs = [np.arange(1, 4, dtype=dtype), gpu.xp.ones(3, "f4")]
+    assert gradcheck(scale, inputs, lambda factors, x, dy: (None, scale(factors, dy)), wrt=1)
 
 
 @pytest.mark.cuda

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ....kernels.arrays import Array, module_of
+from ....kernels.arrays import Array, is_floating, module_of
 from ....kernels.errors import InputError
 
 Tensor: TypeAlias = Any
@@ -43,8 +43,10 @@ class Adapter:
     """Whether a backward can meet a dy that is strided, or that others still read."""
 
     def is_tensor(self, value: object) -> bool:
-        if isinstance(value, module_of(value).ndarray | np.inexact):
-            return bool(value.dtype.kind in "biufc" or value.dtype.name == "bfloat16")
+        if isinstance(value, np.generic):  # an integer scalar is a setting
+            return value.dtype.kind == "c" or is_floating(value.dtype)
+        if isinstance(value, module_of(value).ndarray):
+            return value.dtype.kind in "biuc" or is_floating(value.dtype)
         return False
 
     def as_result(self, value: object) -> object:
@@ -61,7 +63,9 @@ class Adapter:
 
     def array(self, tensor: Tensor) -> Array:
         """The tensor's values for the checker. They may share its memory."""
-        array = module_of(tensor).asarray(tensor)
+        if module_of(tensor) is not np:  # `asarray` would move it to the current GPU
+            return tensor
+        array = np.asarray(tensor)
         native = np.float32 if array.dtype.name == "bfloat16" else array.dtype.newbyteorder("=")
         return array.astype(native, copy=False)
 

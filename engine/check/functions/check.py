@@ -15,6 +15,7 @@ from ..report import Contract, InputReport, Report, Verdict
 from . import trees
 from .function import Function
 from .function_contracts import FunctionContracts
+from .placement import device_for
 from .reference import Comparison
 from .signature import Signature, name_of, owner, within_reach
 
@@ -42,10 +43,14 @@ class FunctionCheck:
         if not (wrt := self._wrt(signature)):
             return replace(Report.of([]), unchecked=NEVER_CHECKED)
 
-        restore = self._restorer(signature)
+        device, restore = device_for(signature, wrt), self._restorer(signature)
         try:
             # Probes leave domains and overflow by design.
-            with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+            with (
+                device.current(),
+                np.errstate(all="ignore"),
+                warnings.catch_warnings(action="ignore"),
+            ):
                 return self._report(Function(self.forward, self.backward, signature, wrt, restore))
         finally:
             restore()

@@ -6,12 +6,14 @@ from functools import cached_property, partial
 from typing import Any
 
 from ....kernels.arrays import Array, module_of
+from ....kernels.devices import device_of
 from ....kernels.errors import require, user_code
 from ..frameworks.plain import Kind, Pullback, Tensor
 from ..pair import copies, results_of
 from ..precision import BFLOAT16, Precision
 from ..weights import random_dys
 from . import trees
+from .placement import require_on
 from .signature import Signature, checked_kind
 
 Gradients = list[Array | None]
@@ -35,6 +37,7 @@ class Function:
         self.is_automatic = backward is None
         self.names = [leaf.name for leaf in signature.leaves]
         self.inputs = [self.adapter.array(leaf.tensor) for leaf in signature.leaves]
+        self._device = device_of(dict(zip(self.names, self.inputs)))
         self.calls = 0
 
         self._outputs: dict[trees.Path, Kind] = {}
@@ -106,7 +109,7 @@ class Function:
                 outputs, pullback = self.adapter.differentiate(self._call, tensors, taped, again)
                 yield outputs, partial(self._pulled, pullback, arrays, taped)
             else:
-                yield [], partial(self._written, self._backward, tensors)
+                yield [], partial(self._written, self._backward, tensors, wrt)
 
     def _taped(self, wrt: Sequence[int]) -> Sequence[int]:
         """The leaves to differentiate, so as to get the gradients of `wrt`."""
@@ -124,6 +127,9 @@ class Function:
 
         with self._tensors(copies(self.inputs)) as tensors, user_code(what):
             outputs = self._evaluate(call, tensors)
+            for (path, kind), y in zip(self._outputs.items(), outputs):
+                if kind.is_float:
+                    require_on(self._device, {_output_name(path): self.adapter.array(y)})
             self.all_or_none = self.adapter.all_or_none(outputs) if self.is_automatic else ""
             return [k for k, y in enumerate(outputs) if self.adapter.is_marked(y)]
 
@@ -176,7 +182,11 @@ class Function:
         return gradients
 
     def _written(
-        self, backward: Callable[..., Any], tensors: Sequence[Tensor], dys: Sequence[Tensor]
+        self,
+        backward: Callable[..., Any],
+        tensors: Sequence[Tensor],
+        wrt: Sequence[int],
+        dys: Sequence[Tensor],
     ) -> Gradients:
         args, kwargs = self.signature.arguments(tensors)
         paths = [path for k, path in enumerate(self._outputs) if k in self.kept]
@@ -188,8 +198,12 @@ class Function:
             f"(None for an integer input), but returned {len(result)}",
         )
         found = self._tensors_in([result])  # the paths are now those of the arguments
-        parts = [[found[p] for p in x.paths if p in found] for x in self.signature.leaves]
-        return [self.adapter.array(sum(part[1:], part[0])) if part else None for part in parts]
+        gradients: Gradients = [None] * len(tensors)
+        for k in wrt:  # the others may be anything
+            if parts := [found[path] for path in self.signature.leaves[k].paths if path in found]:
+                gradients[k] = self.adapter.array(sum(parts[1:], parts[0]))
+                require_on(self._device, {f"the gradient of {self.names[k]}": gradients[k]})
+        return gradients
 
 
 def _output_name(path: trees.Path) -> str:
