@@ -13,7 +13,7 @@ from ..engine.graph.descriptions import describe
 from ..engine.graph.net import NetOp
 from ..engine.graph.op import EMPTY, Op
 from ..engine.io.drawing import dot, mermaid
-from ..engine.io.netfile import load_network, require_network_path, save_network
+from ..engine.io.netfile import load_network, save_network
 from ..engine.runtime.runner import check_shapes
 from ..kernels.errors import located
 from ..kernels.spec import Shape
@@ -22,6 +22,7 @@ from .entry import Command, execute
 from .terminal import Terminal, text
 
 _LOCAL, _EXAMPLE = "net.json", "shared_weight"
+_OTHER_FORMATS = ".onnx", ".npz", ".npy", ".safetensors"
 _EXAMPLES = """\b
 Examples:
   paddle-backward --dump
@@ -41,12 +42,7 @@ Examples:
     help="Print it as a tree, or draw forward and backward as a graph.",
 )
 @click.option("--no-grad", multiple=True, metavar="NAME", help="Freeze a variable. Repeatable.")
-@options.output_option(
-    "-o",
-    "--output",
-    trial=require_network_path,
-    help="Save forward plus backward as a runnable network.",
-)
+@options.output_option("-o", "--output", help="Save forward plus backward as a runnable network.")
 @options.shaping
 @options.common
 def command(
@@ -76,6 +72,8 @@ def command(
     if output:
         for path in save_network(whole, output):
             terminal.note(f"saved {path}")
+        if output.suffix.lower() in _OTHER_FORMATS:
+            terminal.note(f"{output} holds JSON, and not {output.suffix}; better name it .json")
     drawing = {"dot": dot, "mermaid": mermaid}[form](whole) if form in ("dot", "mermaid") else None
     if terminal.wants_json:
         report = {"network": net, "starts": network.starts, "backward": _document(gradients)}

@@ -10,7 +10,7 @@ import click
 from click.core import ParameterSource
 
 from ..engine.io.feedfile import read_feeds
-from ..engine.io.files import require_storable, save_tensors
+from ..engine.io.files import require_storable, save_tensors, suffix_notes
 from ..engine.io.netfile import bundled_networks, load_for
 from ..engine.io.schema import network_schema
 from ..engine.runtime.runner import Run, Settings
@@ -114,7 +114,9 @@ def _run_once(
     save: Path | None,
 ) -> None:
     if save:
-        require_storable(save, [*run.fetched, *run.offsets()])
+        require_storable(save, names := [*run.fetched, *run.offsets()])
+        for note in suffix_notes(save, names):
+            terminal.note(note)
     with terminal.progress("running", (repeat or 0) + 1) as advance:
         results = run.step()
         advance()

@@ -12,7 +12,7 @@ import numpy as np
 
 from ..engine.graph.network import Network
 from ..engine.io.feedfile import read_feeds
-from ..engine.io.files import require_storable, save_tensors
+from ..engine.io.files import require_storable, save_tensors, suffix_notes
 from ..engine.runtime.feed import Fed, unused_notes
 from ..engine.runtime.runner import Settings
 from ..engine.training.trainer import Trainer
@@ -64,7 +64,9 @@ def run_training(
         terminal.note(note)
     test = trainer.held_out(held_out) if schedule.evals else None
     if save:
-        require_storable(save, trainer.parameters())
+        require_storable(save, names := list(trainer.parameters()))
+        for note in suffix_notes(save, names):
+            terminal.note(note)
 
     def save_parameters(path: Path) -> None:
         save_tensors(path, trainer.parameters())

@@ -19,12 +19,12 @@ _MAX_NAME_BYTES = 0xFFFF - len(".npy")  # of a member of a zip file
 
 
 def save_tensors(path: Path, tensors: Mapping[str, Array]) -> None:
-    """Write .safetensors or .npy if the suffix says so, and otherwise .npz."""
+    """Write .safetensors, or .npy for one tensor, if the suffix says so, and otherwise .npz."""
     require_storable(path, tensors)
     with replacing(path) as file:
         if path.suffix.lower() == safetensors_file.SUFFIX:
             file.write(safetensors_file.encode({k: to_host(v) for k, v in tensors.items()}))
-        elif path.suffix.lower() == ".npy":
+        elif _is_one_array(path, tensors):
             _write_array(file, *tensors.values())
         else:  # np.savez would take tensors named `file` or `allow_pickle` as options
             with zipfile.ZipFile(file, "w") as archive:
@@ -36,9 +36,7 @@ def save_tensors(path: Path, tensors: Mapping[str, Array]) -> None:
 def require_storable(path: Path, names: Collection[str]) -> None:
     """Refuse tensors that the suffix's format cannot hold. The names tell, before any work."""
     with located(path):
-        if path.suffix.lower() == ".npy":
-            problem = f"an .npy file holds one tensor, not {len(names)}; use .npz or .safetensors"
-            require(len(names) == 1, problem)
+        if _is_one_array(path, names):
             return
         reserved = None
         if path.suffix.lower() == safetensors_file.SUFFIX:
@@ -48,6 +46,13 @@ def require_storable(path: Path, names: Collection[str]) -> None:
             text = name.encode(errors="replace")
             fits = text.decode() == name and b"\0" not in text and len(text) <= _MAX_NAME_BYTES
             require(fits and name != reserved, f"an archive cannot hold the name {name!r}")
+
+
+def suffix_notes(path: Path, names: Collection[str]) -> list[str]:
+    """What to tell a user whose suffix cannot be honoured. Version 0.1.0 took it, so it works."""
+    if path.suffix.lower() != ".npy" or len(names) == 1:
+        return []
+    return [f"{path} will be an .npz archive, since an .npy holds one tensor and not {len(names)}"]
 
 
 @contextmanager
@@ -80,6 +85,10 @@ def require_writable_folder(folder: Path) -> None:
     with _writing(folder):
         nearest = next(p for p in (folder, *folder.parents) if p.exists() or p.is_symlink())
         _try_beside(nearest / _partial_name())
+
+
+def _is_one_array(path: Path, names: Collection[str]) -> bool:
+    return path.suffix.lower() == ".npy" and len(names) == 1
 
 
 def _write_array(file: IO[bytes], tensor: Array) -> None:

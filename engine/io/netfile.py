@@ -26,12 +26,11 @@ from ..graph.op import EMPTY
 from ..runtime.feed import Fed
 from ..runtime.runner import Settings
 from .feedfile import read_tensors
-from .files import replacing, require_writable, save_tensors
+from .files import replacing, save_tensors
 from .jsonfile import parse_json, read_json, require_small, strict
 
 FORMAT = 1
 _MAX_INLINE = 1024
-_OTHER_FORMATS = (".onnx", ".npz", ".npy", ".safetensors")
 
 
 class Document(msgspec.Struct):
@@ -113,12 +112,6 @@ def read_network(content: Any, source: str, folder: Path = Path()) -> Network:
     return network
 
 
-def require_network_path(path: Path) -> None:
-    problem = f"{path}: a network is saved as JSON, and not as {path.suffix}; name it .json"
-    require(path.suffix.lower() not in _OTHER_FORMATS, problem)
-    require_writable(path)
-
-
 def save_network(network: Network, path: Path) -> list[Path]:
     """Gives the files written: a model's weights go in an archive beside it."""
     large = {
@@ -190,7 +183,7 @@ def _earlier_overwrites(document: Document, net: NetOp) -> dict[str, str]:
 
 
 def _is_saved_network(path: Path) -> bool:
-    """Version 0.1.0 saved JSON under any suffix. No ONNX model starts with a brace."""
+    """A network is saved as JSON under any suffix. No ONNX model starts with a brace."""
     if not path.is_file():  # a pipe would wait
         return False
     with contextlib.suppress(OSError), path.open("rb") as file:

@@ -90,19 +90,30 @@ def test_one_tensor_goes_in_an_npy_file(cli):
 
 
 @pytest.mark.usefixtures("no_work")
-@pytest.mark.parametrize(
-    ("line", "message"),
-    [
-        ("paddle-run net.json --save o.npy", "holds one tensor, not 2"),
-        ("paddle-run net.json --save o.safetensors", "pip install safetensors"),
-        ("paddle-backward net.json -o o.onnx", "saved as JSON"),
-    ],
-)
-def test_a_format_that_cannot_hold_the_result(cli, monkeypatch, line, message):
+def test_a_format_whose_package_is_missing(cli, monkeypatch):
     monkeypatch.setitem(sys.modules, "safetensors", None)
-    outcome = cli(line)
+    outcome = cli("paddle-run net.json --save o.safetensors")
     assert (outcome.status, list(Path().glob("o.*"))) == (2, [])
-    assert message in outcome.err
+    assert "pip install safetensors" in outcome.err
+
+
+@pytest.mark.parametrize("flags", ["--fetch x --fetch w", "--train"])
+def test_several_tensors_under_an_npy_suffix_are_an_archive_with_a_note(cli, flags):
+    variables = {"x": [None, 3], **{v: {"shape": [3, 3], "parameter": True} for v in "wv"}}
+    ops = [op("mul", "x w", "h"), op("mul", "h v", "y"), op("mean", "y", "loss")]
+    write_json("two.json", document(variables, ops, loss="loss"))
+    outcome = cli(f"paddle-run two.json --feed data.npz {flags} --save o.npy")
+    assert (outcome.status, np.load("o.npy")["w"].shape) == (0, (3, 3))
+    assert "note: o.npy will be an .npz archive" in outcome.err
+    assert cli("paddle-run two.json --feed o.npy").status == 0
+
+
+@pytest.mark.parametrize("suffix", [".npz", ".npy", ".safetensors", ".onnx"])
+def test_a_network_under_another_formats_suffix_is_json_with_a_note(cli, suffix):
+    outcome = cli(f"paddle-backward net.json -o step{suffix}")
+    assert (outcome.status, "holds JSON" in outcome.err) == (0, True)
+    outputs = cli(f"paddle-run step{suffix} --json --feed data.npz").json["outputs"]
+    assert np.ravel(outputs["w@GRAD"]["values"]).tolist() == np.mean(X, 0).tolist()
 
 
 @pytest.mark.parametrize("feed", ["old.safetensors", "old.npy", "x=old.npy"])
