@@ -115,3 +115,23 @@ def test_a_parameter_may_have_a_name_that_training_would_use(cli, name):
     saved, error = np.load("w.npz"), x.sum(1, keepdims=True) / 2 + 2 - target
     np.testing.assert_allclose(saved["w"], 0.5 - 0.02 * 2 * x.T @ error / 8, rtol=1e-5)
     np.testing.assert_allclose(saved[name], [2 - 0.02 * 2 * error.mean()], rtol=1e-5)
+
+
+@pytest.mark.parametrize("depth", [1, 2])
+def test_the_evaluation_turns_dropout_off_within_step_nets(cli, depth):
+    ops = [op("dropout", "x0", "y0")]
+    for level in range(depth):
+        step = {"inputs": [f"x{level}"], "outputs": [f"y{level}"], "ops": ops}
+        loop = op("recurrent", {"X": f"x{level + 1}"}, {"Out": f"y{level + 1}"}, step_net=step)
+        ops = [{"type": "net", "ops": [loop]}]
+    ops = [
+        op("transpose", "x", f"x{depth}", axes=[1, 2, 0, 3]),
+        *ops,
+        op("elementwise_mul", f"y{depth} w", "z"),
+        op("mean", "z", "loss"),
+    ]
+    variables = {"x": [None, 2, 3, 1], "w": {"value": [2.0], "parameter": True}}
+    write_json("net.json", document(variables, ops, loss="loss"))
+    np.savez("data.npz", x=(x := np.random.default_rng(0).uniform(1, 2, (8, 2, 3, 1))))
+    line = "paddle-run net.json --train --feed data.npz --eval data.npz --learning-rate 0 --json"
+    assert cli(line).json["eval"]["loss"] == pytest.approx(2 * x.mean(), rel=1e-5)

@@ -62,6 +62,19 @@ def test_every_float_width_is_compared_with_a_reference(dtype):
     assert check(x, w, slip=1.5, reference=reference).verdict == "fail"
 
 
+@pytest.mark.parametrize("dtype", ["float16", "float32", ">f4"])
+@pytest.mark.parametrize("faulty", ["forward", "backward"])
+def test_a_fault_in_the_given_type_alone_is_not_excused_by_float64(faulty, dtype):
+    def factor(part, x):
+        return 1.2 if part == faulty and x.itemsize < 8 else 1
+
+    def backward(x, dy):
+        return factor("backward", x) * dy * np.cos(x)
+
+    x = values((30, 40), dtype)[0]
+    assert gradcheck(lambda x: factor("forward", x) * np.sin(x), [x], backward).verdict == "fail"
+
+
 def test_a_broadcast_input_has_a_gradient_for_each_element():
     x, w = values((3, 2), "f8")
     row = np.broadcast_to(x[0], x.shape)
