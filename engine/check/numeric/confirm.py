@@ -10,7 +10,7 @@ from ....kernels.arrays import Array, to_host
 from ..reductions import count, norm, quantile, ratio, thinned
 from ..report import Witness
 from . import directions
-from .ladder import LONGEST, PAST_ROUNDING, RUNG, natural_step, second_opinion, shorter
+from .ladder import LONGEST, PAST_ROUNDING, RUNG, longer, natural_step, second_opinion, shorter
 from .narrowing import narrowed
 from .probe import DECISIVE, MARGIN, OUTLIER, Comparison, compare, measure, slopes_along
 from .subject import Site
@@ -160,11 +160,17 @@ def _redrawn(
 
 
 def _is_due_to_step(site: Site, part: Array, found: Comparison) -> bool:
-    """A jump at the given point spoils every step there, but only the long ones at another."""
-    site = replace(site, noise=0.0)  # what seemed noise there was the jump
+    """Whether another step rules out an error of this size.
+
+    A jump at the given point spoils every step there, but only the long ones at another. A step
+    that spans few roundings to a hidden narrower type is biased, wherever it is taken.
+    """
     steps = [h for h in shorter(site, found.step, RUNG**2) if h > natural_step(site) / RUNG]
-    closer = (compare(site, part, slopes_along(site, part, h), found.dy) for h in steps)
-    return any(not c.is_constant and MARGIN * c.bound < abs(found.residual) for c in closer)
+    if found.step < OUTLIER * site.noise:
+        steps += longer(found.step)
+    site = replace(site, noise=0.0)  # what seemed noise may have been the jump
+    others = (compare(site, part, slopes_along(site, part, h), found.dy) for h in steps)
+    return any(not (c.is_constant or c.disagrees) and c.bound < abs(found.residual) for c in others)
 
 
 def _shows_with_ties_kept(site: Site, part: Array, found: Comparison) -> bool:

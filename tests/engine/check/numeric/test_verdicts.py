@@ -20,6 +20,7 @@ RUNS = [
     (structured_cases.float16_attention_sink_gradient_of_one_head_lost, 8),
     # Steps far shorter than the rounding to a narrower type are biased by it.
     (structured_cases.bfloat16_rms_norm_treats_the_norm_as_constant, 2),
+    (structured_cases.bfloat16_rms_norm_treats_the_norm_as_constant, 11),
 ]
 
 
