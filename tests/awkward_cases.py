@@ -430,3 +430,20 @@ def backward_overflows_in_float32(r):
         lambda x, dy: (dy * sigmoid(x),),
         lambda x, dy: (dy * np.exp(x) / (1 + np.exp(x)),),
     )
+
+
+@case
+def smallest_singular_value_of_zeros(r):
+    # Many lines through the point stay singular, so it looks flat along them.
+    def right(a, dy):
+        u, _, v = np.linalg.svd(a)
+        return (dy * np.outer(u[:, -1], v[-1]),)
+
+    return (np.zeros((5, 5)),), lambda a: np.linalg.norm(a, -2), right
+
+
+@case
+def float16_gradient_that_rightly_overflows(r):
+    x = r.uniform(0.5, 1, 40)
+    x[::8] /= 500
+    return (x.astype("e"),), lambda x: 1 / x, lambda x, dy: (-dy / x / x,)

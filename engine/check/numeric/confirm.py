@@ -24,6 +24,8 @@ HOPELESS = 0.02
 MOST_ROUNDS = 48
 JITTER = 4
 """How many steps away each round is. Other kinks then lie within the step."""
+RUNGS_DOWN = 4
+"""A step this many rungs shorter crosses a thousandth as many jumps."""
 SMALLEST_FAULT = 1.6e-6
 """Relative to a typical element. A backward that computes in float32 can be off by this."""
 LISTED = 64
@@ -40,6 +42,8 @@ class Fault:
     numeric: float
     step: float
     reason: str = "the gradient disagrees with finite differences"
+    is_certain: bool = True
+    """Or else a right gradient could show the same, and `reason` says how."""
 
     def witness(self) -> Witness:
         places = [self.site.locate(int(k)) for k in to_host(thinned(self.elements, LISTED))]
@@ -103,7 +107,9 @@ def _confirm(
         repeats = is_clear and there.residual / found.residual > 1 / 2
         # A backward that is wrong at special values only: it jumps where the slope does not.
         change = abs(there.numeric - found.numeric) + there.bound
-        won = repeats or (is_special and MARGIN * change < abs(found.residual))
+        won = repeats or (
+            is_special and not there.disagrees and MARGIN * change < abs(found.residual)
+        )
         evidence *= 1 + STAKE if won else 1 - STAKE
         if there.disagrees and abs(there.residual) > DECISIVE * there.error_bar:
             scattered.append(there.residual / found.residual)
@@ -112,7 +118,8 @@ def _confirm(
                 return Dismissed()
             unit = float(part[elements[0]]) if elements.size == 1 else float(abs(part).max())
             slopes = found.analytic / unit + 0.0, found.numeric / unit + 0.0
-            return Fault(site, elements, *slopes, found.step)
+            fault = Fault(site, elements, *slopes, found.step)
+            return _unless_staircase(fault, direction)
         if evidence < HOPELESS:
             is_noisy = len(scattered) > 1 and min(scattered) < 0
             return Dismissed(level * statistics.median(map(abs, scattered)) if is_noisy else 0.0)
@@ -135,7 +142,7 @@ def _redrawn(
         distance = max(distance, min(OUTLIER * abs(found.residual) / found.size, PAST_ROUNDING))
         everything = replace(site, positions=[*site.positions, *others])
     sizes = everything.size.copy()
-    sizes[: site.x.size] = xp.where(direction != 0, abs(direction), site.size)
+    sizes[: site.x.size] = xp.where(direction != 0, abs(direction), directions.room(site))
     for _ in range(MOST_ROUNDS):
         moved = everything.shifted(sizes * xp.asarray(rng.uniform(-1, 1, sizes.size)), distance)
         if moved is None:  # the suspects themselves are known to have room
@@ -157,6 +164,20 @@ def _redrawn(
             yield nearby, there
         elif distance > JITTER * found.step:  # so far that it is another problem
             distance = max(distance / RUNG, JITTER * found.step)
+        elif there.bound < abs(found.residual) / MARGIN:  # the slope jumps, and backward with it
+            yield nearby, there
+
+
+def _unless_staircase(fault: Fault, direction: Array) -> Fault:
+    """A zero gradient is right for a staircase, and wrong for a slope that is coarsely rounded."""
+    site = fault.site
+    if count(site.gradient):
+        return fault
+    short, long = (slopes_along(site, direction, h) for h in (natural_step(site), fault.step))
+    if not (short and long and MARGIN * count(short.value) < count(long.value)):
+        return fault
+    reason = "the gradient is zero, which fits short steps but not long ones"
+    return replace(fault, reason=reason, is_certain=False)
 
 
 def _is_due_to_step(site: Site, part: Array, found: Comparison) -> bool:
@@ -165,7 +186,7 @@ def _is_due_to_step(site: Site, part: Array, found: Comparison) -> bool:
     A jump at the given point spoils every step there, but only the long ones at another. A step
     that spans few roundings to a hidden narrower type is biased, wherever it is taken.
     """
-    steps = [h for h in shorter(site, found.step, RUNG**2) if h > natural_step(site) / RUNG]
+    steps = list(shorter(site, found.step))[:RUNGS_DOWN]
     if found.step < OUTLIER * site.noise:
         steps += longer(found.step)
     site = replace(site, noise=0.0)  # what seemed noise may have been the jump

@@ -63,6 +63,11 @@ def reach(site: Site) -> Array:
     return site.xp.maximum(least, site.xp.concatenate(scales))
 
 
+def room(site: Site) -> Array:
+    """Each element's magnitude, or for a zero, the tensor's scale."""
+    return _sized(site, site.xp.where(site.size > 0, site.size, reach(site)), 1.0)
+
+
 def only(direction: Array, site: Site, elements: Array) -> Array:
     part = site.xp.zeros_like(direction)
     part[elements] = direction[elements]

@@ -68,7 +68,9 @@ class Judge:
         else:
             here.bound()
         here.scan(directions.tied)
-        if not brief and not (here.is_flat and self.point.precision == DOUBLE):
+        if not brief and not (
+            here.is_flat and (here.is_staircase or self.point.precision == DOUBLE)
+        ):
             if here.norm > GOAL or here.doubt:
                 here.look_for_patterns()
             here.look_at_groups()
@@ -76,7 +78,8 @@ class Judge:
             return self._conclude(here, here)
         if fault := kink_fault(here.site, here.rng):
             return Judgement(self._failure(fault), fault)
-        if (site := nearby(here.site, here.rng)) is None:
+        # Afresh, since kinks here may have been taken for rounding.
+        if (site := nearby(self._site([position]), here.rng)) is None:
             return replace(self._conclude(here, here), is_smooth=False)
         there = self._survey(site, stream=1)
         for draw in directions.relative, directions.level, directions.tied:
@@ -141,6 +144,8 @@ class Judge:
 
     def _failure(self, fault: Fault) -> InputReport:
         witness = fault.witness()
+        if not fault.is_certain:
+            return self.blank(witness.input, Verdict.INCONCLUSIVE, fault.reason)
         error = abs(witness.analytic - witness.numeric)
         return replace(
             self.blank(witness.input, Verdict.FAIL, fault.reason),
@@ -157,6 +162,8 @@ class Judge:
                 f"gradient and slope differ by up to {survey.doubt:.1e}, "
                 "which could be neither confirmed nor explained"
             )
+        if survey.site.non_finite.size and survey.site.frozen.size == survey.site.x.size:
+            return "no element has a finite gradient"
         is_zero = not count(survey.site.gradient)
         if is_flat:
             is_lost = not is_zero and self.point.precision != DOUBLE

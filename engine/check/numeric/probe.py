@@ -144,7 +144,7 @@ def slopes_along(site: Site, direction: Array, step: float) -> Slopes | None:
 
 
 def compare(site: Site, direction: Array, slopes: Slopes | None, dy: Array) -> Comparison:
-    if slopes is None or count(dy[slopes.lost]):
+    if slopes is None or count(dy[slopes.lost]) or count(direction[site.frozen]):
         return Comparison(slopes.step if slopes else 0.0, dy)
     point, step, gradient = site.point, slopes.step, site.gradient_for(dy)
     gradient = site.xp.where(direction != 0, gradient, 0)

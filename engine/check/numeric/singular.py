@@ -1,9 +1,11 @@
 """Kinks and non-finite gradients at the point itself, and the way to a point that has none."""
 
+import math
+
 import numpy as np
 
 from ....kernels.arrays import Array, to_host
-from ..reductions import dot, norm, thinned
+from ..reductions import count, dot, norm, thinned
 from . import directions
 from .confirm import Fault
 from .ladder import LONGEST, natural_step
@@ -46,8 +48,13 @@ def non_finite_fault(site: Site) -> Fault | None:
         if max(norm(slopes.kink), norm(slopes.truncation)) <= step * slope + MARGIN * rounding:
             claimed = float(site.claimed[element])
             numeric = dot(point.dy, slopes.value) / float(direction[element])
-            reason = f"the gradient is {claimed} where the function is smooth"
-            return Fault(site, site.xp.asarray([element]), claimed, numeric, step, reason)
+            if math.isinf(claimed) and abs(numeric) > np.finfo(site.arrays[0].dtype).max / 2:
+                continue  # the right gradient overflows too
+            where = site, site.xp.asarray([element]), claimed, numeric, step
+            if count(slopes.value) > 1 and any(count(y != y) for y in point.floats):
+                reason = f"the gradient is {claimed}, which the outputs that are NaN may explain"
+                return Fault(*where, reason, is_certain=False)
+            return Fault(*where, f"the gradient is {claimed} where the function is smooth")
     return None
 
 

@@ -73,8 +73,10 @@ class Survey:
         self.abs_error = self.rel_error = self.doubt = 0.0
         """`doubt` is the largest mismatch that was neither confirmed nor dismissed."""
         self._usable: list[Comparison] = []
-        self.is_flat = True
+        self.is_flat = not site.non_finite.size
         """Gradient and slope were zero in every random direction, to within rounding."""
+        self.is_staircase = False
+        """The gradient is zero and some outputs jumped. Sums of many jumps look like a slope."""
         self.is_smooth = not site.non_finite.size
         self.unweighted = site.xp.zeros(site.point.y.size, bool)
         """The outputs that `norm` does not cover."""
@@ -105,6 +107,7 @@ class Survey:
                 self._enough = MARGIN * found.relative_tolerance
         found = self._weigh(site, direction, found)
         self.is_flat &= is_flat(self.site, found)
+        self.is_staircase |= found.rough > 0 and not count(site.gradient)
         self.is_smooth &= found.rough < SHARP and found.relative_tolerance <= SHARP
         if found.relative_tolerance < COARSEST:
             self._usable.append(found)

@@ -239,3 +239,10 @@ def test_one_wrong_element_among_many_is_found():
     report = gradcheck(np.tanh, [x], scaled(tanh_grad, (217, 83), 1.01))
     assert report.witness.index == (217, 83)
     assert report.forward_calls <= 400
+
+
+def test_many_stairs_in_bfloat16_are_no_slope():
+    x = bf16(np.random.default_rng(0).uniform(-9, 9, 400).astype("f"))
+    assert check_arrays(
+        lambda x: [np.ceil(bf16(x))], [x], lambda x, dy: [0 * x], precision=BFLOAT16
+    )

@@ -63,6 +63,19 @@ CASES = {
     ),
     "masks": (["elements never moved"], np.tanh, np.where(X > 2, np.inf, X), tanh_backward),
     "staircase": (["no slope shows"], np.floor, X, lambda x, dy: 0 * dy),
+    "fine stairs": (["fits short steps"], lambda x: x.round(3), X, lambda x, dy: 0 * dy),
+    "shared with a NaN": (
+        ["the outputs that are NaN may explain"],
+        lambda x: x[..., None] * [1, 2, np.nan],
+        X,
+        lambda x, dy: dy @ [1, 2, np.nan],
+    ),
+    "infinitely steep": (
+        ["no element has a finite gradient", "elements never moved"],
+        lambda x: np.sqrt(-abs(x)),
+        0 * X,
+        lambda x, dy: dy * np.inf,
+    ),
     "lost": (
         ["as small as the outputs' rounding"],
         lambda x: 1 + x / 1e9,
