@@ -28,13 +28,15 @@ def witness_differs(witness, wrong, right):
     rng = np.random.default_rng(0)
     dys = [rng.uniform(0.5, 1.5, y.shape).astype(y.dtype) for y in outputs]
     wide = [x.astype("d") if x.dtype.kind == "f" else x for x in wrong.inputs]
-    inputs = wide if np.isfinite(witness.analytic) else wrong.inputs  # it may overflow only there
-    with np.errstate(all="ignore"):
-        a, b = (
-            case.backward(*inputs, *(dy.copy() for dy in dys))[witness.input]
-            for case in (wrong, right)
-        )
-    return any(a[index] != b[index] for index in witness.indices)
+    for inputs in wide, wrong.inputs:  # a fault may show in one type only
+        with np.errstate(all="ignore"):
+            a, b = (
+                case.backward(*inputs, *(dy.copy() for dy in dys))[witness.input]
+                for case in (wrong, right)
+            )
+        if any(a[index] != b[index] for index in witness.indices):
+            return True
+    return False
 
 
 def outcome(report, case, right):

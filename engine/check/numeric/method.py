@@ -10,7 +10,7 @@ import numpy as np
 
 from ....kernels.arrays import Array
 from ....kernels.errors import InputError, UserCodeError
-from ..closeness import Difference
+from ..closeness import Difference, Results
 from ..options import Options
 from ..precision import DOUBLE, Precision, is_float, widened
 from ..reductions import count, norm
@@ -148,8 +148,12 @@ def _in_both_types(
 
     if wide is None:
         return judged(given)
-    narrow, exact = (flatten([j.point.gradients[k] for k in positions]) for j in (given, wide))
-    gradients, outputs = Difference(narrow, exact), Difference(given.point.y, wide.point.y)
+
+    def between(*results: Results) -> Difference:
+        return Difference(*(flatten([each[k] for k in positions]) for each in results))
+
+    gradients = between(given.point.gradients, wide.point.gradients)
+    outputs = Difference(given.point.y, wide.point.y)
     gap = max(gradients.relative, outputs.relative)
     in_float64 = judged(wide)
     evidence = in_float64.report
@@ -157,7 +161,9 @@ def _in_both_types(
         note = f"found in float64; backward gives the same there as in {given.shipped.name}"
         return replace(in_float64, report=replace(evidence, notes=(*evidence.notes, note)))
     vouches = evidence.verdict == Verdict.PASS
-    as_given = judged(given, brief=vouches and gap < SAME_CODE * given.shipped.eps)
+    summed = between(given.point.summed_gradients, wide.point.summed_gradients)
+    is_same_code = max(gap, summed.relative) < SAME_CODE * given.shipped.eps
+    as_given = judged(given, brief=vouches and is_same_code)
     report = as_given.report
     if not vouches or report.verdict == Verdict.FAIL:
         return as_given
@@ -166,7 +172,7 @@ def _in_both_types(
         own = report.resolution
         if sharper.factor < COARSEST and (own is None or sharper.norm <= own.norm):
             report = replace(evidence, resolution=sharper)
-    elif (as_given.is_flat or not count(narrow)) and not report.resolution:  # flat in both
+    elif (as_given.is_flat or not count(gradients.given)) and not report.resolution:  # flat in both
         report = evidence
     note = f"in float64: pass, with results {gap:.1e} from those in {given.shipped.name}"
     report = replace(report, notes=(*report.notes, note))

@@ -93,6 +93,11 @@ class Point:
     def gradients(self) -> Results:
         return self.backward(self.dy)
 
+    @cached_property
+    def summed_gradients(self) -> Results:
+        """For a dy of one sign, under which a sum grows until a narrow accumulator stalls."""
+        return self.backward(abs(self.dy))
+
     def flat(self, outputs: Sequence[Array]) -> Array | None:
         """Outputs as one vector like `y`, or None if their shapes have changed."""
         floats = list(filter(is_float, outputs))

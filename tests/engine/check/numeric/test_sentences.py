@@ -71,7 +71,7 @@ CASES = {
         lambda x, dy: dy @ [1, 2, np.nan],
     ),
     "infinitely steep": (
-        ["no element has a finite gradient", "elements never moved"],
+        ["no element has a finite gradient", "elements never moved", NEARBY],
         lambda x: np.sqrt(-abs(x)),
         0 * X,
         lambda x, dy: dy * np.inf,

@@ -7,13 +7,14 @@ import gradient_cases
 import kinked_losses
 import numpy as np
 import pytest
+import reported_cases
 import structured_cases
 
 from paddle_netop.engine import gradcheck
 
 RUNS = [
     *itertools.product([*gradient_cases.BUILDERS, *awkward_cases.BUILDERS], [0, 1]),
-    *itertools.product(structured_cases.BUILDERS, [0]),
+    *itertools.product([*structured_cases.BUILDERS, *reported_cases.BUILDERS], [0]),
     # Long steps cross many jumps, and outputs that barely move are picked by their rounding.
     (awkward_cases.scalar_with_a_jump_at_the_point, 4),
     (structured_cases.float16_attention_sink_gradient_of_one_head_lost, 2),
