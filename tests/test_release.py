@@ -269,6 +269,7 @@ def test_assert_gradients_takes_the_arguments_of_gradcheck():
     parameters = inspect.signature(engine.gradcheck).parameters.values()
     options = {p.name: p.default for p in parameters if p.kind is p.KEYWORD_ONLY}
     assert engine.assert_gradients(*arguments, **options) == engine.gradcheck(*arguments, **options)
+    assert inspect.signature(engine.assert_gradients) == inspect.signature(engine.gradcheck)
 
 
 @pytest.mark.parametrize("name", SAVED_RUNS)
