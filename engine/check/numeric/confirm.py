@@ -46,10 +46,18 @@ class Fault:
     """Or else a right gradient could show the same, and `reason` says how."""
 
     def witness(self) -> Witness:
-        places = [self.site.locate(int(k)) for k in to_host(thinned(self.elements, LISTED))]
+        places = [self.site.locate(int(k)) for k in to_host(self._listed())]
         position, index = places[0]
         indices = tuple(index for owner, index in places if owner == position)
         return Witness(position, index, self.analytic, self.numeric, indices, self.elements.size)
+
+    def _listed(self) -> Array:
+        """Of a large set, some from all over, and those that hold most of a sparse gradient."""
+        xp, elements = self.site.xp, self.elements
+        if elements.size <= LISTED:
+            return elements
+        largest = elements[xp.argsort(abs(self.site.gradient[elements]))[-LISTED // 2 :]]
+        return xp.unique(xp.concatenate([thinned(elements, LISTED // 2), largest]))
 
 
 @dataclass(frozen=True)
@@ -114,7 +122,7 @@ def _confirm(
         if there.disagrees and abs(there.residual) > DECISIVE * there.error_bar:
             scattered.append(there.residual / found.residual)
         if evidence > 1 / FALSE_ALARM:
-            if repeats and _is_due_to_step(nearby, part, there):
+            if _is_due_to_step(*((nearby, part, there) if repeats else (site, part, found))):
                 return Dismissed()
             unit = float(part[elements[0]]) if elements.size == 1 else float(abs(part).max())
             slopes = found.analytic / unit + 0.0, found.numeric / unit + 0.0
@@ -160,7 +168,9 @@ def _redrawn(
             tolerance=there.tolerance / scale,
         )
         allowed = max(found.size, found.numeric_norm) / 2 + found.tolerance
-        if abs(there.numeric - found.numeric) < allowed and there.tolerance < np.inf:
+        saturates = DECISIVE * there.size < min(found.numeric_norm, found.analytic_norm)
+        is_alike = abs(there.numeric - found.numeric) < allowed and not saturates
+        if is_alike and there.tolerance < np.inf:
             yield nearby, there
         elif distance > JITTER * found.step:  # so far that it is another problem
             distance = max(distance / RUNG, JITTER * found.step)

@@ -63,13 +63,17 @@ class _Inquiry:
             self._dy_mistake()
             or self._transposed(overall)
             or self._assigned()
-            or self._factor([overall, *wrong], members.size)
+            or self._factor([overall, *(wrong or self._halves(members))], members.size)
         )
         return Diagnosis(share, where, mistake, self._error_map(region))
 
     def _probe(self, elements: Array) -> Comparison:
         part = directions.only(self.direction, self.site, elements)
         return measure(self.site, part, self.fault.step)
+
+    def _halves(self, members: Array) -> list[Comparison]:
+        """One comparison fits some factor whatever the mistake, so it takes others to show one."""
+        return [self._probe(half) for half in self.xp.array_split(members, 2) if half.size]
 
     def _is_clean(self, found: Comparison) -> bool:
         """It agrees, and would not have if it held an error like the witness's."""
@@ -140,7 +144,8 @@ class _Inquiry:
             return None
         factor = clearest.analytic / clearest.numeric
         uncertainty = ratio(clearest.tolerance, abs(clearest.numeric))
-        evidence = [found for found in evidence if found.disagrees]
+        if not all(found.disagrees for found in evidence[1:]):
+            return None
         for found in evidence:
             slack = (found.tolerance + uncertainty * abs(found.numeric)) * max(1, abs(factor))
             if abs(found.analytic - factor * found.numeric) > slack:

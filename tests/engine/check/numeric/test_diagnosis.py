@@ -3,6 +3,7 @@
 import gradient_cases
 import numpy as np
 import pytest
+import structured_cases
 from gradient_cases import scaled, tanh_grad
 
 from paddle_netop.engine import gradcheck
@@ -83,3 +84,11 @@ def test_a_tie_is_witnessed_by_its_elements():
     witness = failure(lambda x, dy: dy * (x == x.max()), np.max, x).witness
     assert sorted(witness.indices) == [(1,), (3,)]
     assert witness.analytic == pytest.approx(2 * witness.numeric)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_one_wrong_element_among_coupled_ones_is_no_constant_factor(seed):
+    cases = {case.name: case for case in structured_cases.load(seed)}
+    case = cases["event_times_near_1e9_last_gradient_doubled:wrong"]
+    found = gradcheck(case.forward, case.inputs, case.backward, seed).inputs[0]
+    assert (199,) in found.witness.indices and found.diagnosis.mistake is None

@@ -22,6 +22,9 @@ RUNS = [
     # Steps far shorter than the rounding to a narrower type are biased by it.
     (structured_cases.bfloat16_rms_norm_treats_the_norm_as_constant, 2),
     (structured_cases.bfloat16_rms_norm_treats_the_norm_as_constant, 11),
+    # Away from the point, the function saturates, or ranks change and the gradient with them.
+    (structured_cases.event_times_near_1e9_last_gradient_doubled, 1),
+    (structured_cases.float16_top_k_indices_saved_as_float16, 3),
 ]
 
 
