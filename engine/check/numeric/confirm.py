@@ -107,7 +107,9 @@ def _confirm(
     if abs(found.residual) < max(SMALLEST_FAULT, site.backward_error) * usual:
         return Dismissed()
 
-    is_special = _shows_with_ties_kept(site, part, found)
+    # Many kinks within a step average out to a slope that is the same all around.
+    is_smooth = DECISIVE * found.error_bar < max(found.numeric_norm, found.analytic_norm)
+    is_special = is_smooth and _shows_with_ties_kept(site, part, found)
     evidence, scattered = 1.0, []
     for nearby, there in _redrawn(site, direction, part, found, level, others, rng):
         # A step across a jump is off the same way each time, but it is rough.
