@@ -12,12 +12,14 @@ from click.shell_completion import CompletionItem
 
 from ..engine.check.entry import gradcheck
 from ..engine.check.findings import FUNCTION, Check
+from ..engine.check.functions.trees import spread
 from ..engine.check.operators.cases import check_case
 from ..engine.check.operators.draws import check_drawn, drawn_cases
 from ..engine.check.operators.fitting import requested_cases
 from ..engine.check.operators.network import NetCheck
 from ..engine.check.operators.operator import Plan
-from ..engine.check.options import Options
+from ..engine.check.options import ALL_MODES, CONTRACTS, Options
+from ..engine.check.report import Mode
 from ..engine.io.feedfile import read_feeds
 from ..engine.io.files import require_writable_folder
 from ..engine.io.jsonfile import parse_json
@@ -63,6 +65,8 @@ Example, for a file that holds this:
 """
 _FILE_OPTIONS = [option.name for option in fields(Options) if option.name != "require"]
 """The globals of a file that are passed on. One named `require` is likely to be our function."""
+_EVERYDAY_NAMES = "accept", "modes", "strict", "waive"
+"""Options whose names a file may use for something else, as `modes = 12` in a spectral layer."""
 
 
 class _Group(click.Group):
@@ -99,7 +103,7 @@ def _complete_operator(
     return [CompletionItem(name) for name in registry.registered() if name.startswith(start)]
 
 
-_tolerance_options = options.stacked(
+_verdict_options = options.stacked(
     click.option(
         "--require",
         "resolution",
@@ -113,6 +117,13 @@ _tolerance_options = options.stacked(
         metavar="1e-2",
         help="A relative error that you know of and allow. No verdict needs it.",
     ),
+    click.option(
+        "--waive",
+        type=click.Choice(CONTRACTS),
+        multiple=True,
+        metavar="CONTRACT",
+        help="Skip a contract, such as 'repeated backward'. Repeatable.",
+    ),
 )
 _sweep_option = functools.partial(
     click.option, "--sweep", type=click.IntRange(0), default=0, metavar="N"
@@ -123,7 +134,7 @@ _operator_options = options.stacked(
         is_flag=True,
         help="Also check each fast kernel that applies, and compare it with the plain one.",
     ),
-    _tolerance_options,
+    _verdict_options,
     options.output_option(
         "--repro",
         trial=require_writable_folder,
@@ -159,6 +170,7 @@ def op_command(
     variants: bool,
     resolution: float | None,
     accept: float | None,
+    waive: Sequence[str],
     repro: Path | None,
     devices: Devices | None,
     output: Output,
@@ -179,7 +191,9 @@ def op_command(
         drawn = ([*cases, *drawn_cases(cases, sweep, settings.seed, attrs)] for cases in samples)
         networks = [case.network() for cases in drawn for case in cases]
         return run_comparison(terminal, networks, {}, replace(settings, shapes={}), devices)
-    plan = Plan(settings, Options(require=resolution, accept=accept), variants or everything)
+    plan = Plan(
+        settings, Options(require=resolution, accept=accept, waive=waive), variants or everything
+    )
 
     def steps() -> Iterator[list[Check]]:
         for cases in samples:
@@ -209,6 +223,7 @@ def net_command(
     variants: bool,
     resolution: float | None,
     accept: float | None,
+    waive: Sequence[str],
     repro: Path | None,
     devices: Devices | None,
     output: Output,
@@ -220,7 +235,7 @@ def net_command(
     float64 unless --dtype says otherwise.
     """
     feed = read_feeds(feeds)
-    plan = Plan(settings, Options(require=resolution, accept=accept), variants)
+    plan = Plan(settings, Options(require=resolution, accept=accept, waive=waive), variants)
     network = load_for(net, feed, settings)
     if devices:
         _refuse_beside_compare()
@@ -236,7 +251,15 @@ def net_command(
 @click.argument("file", type=click.Path(path_type=Path, readable=False), metavar="FILE.py")
 @click.option("--seed", type=click.IntRange(0), default=0, metavar="N", help="Seed of the probes.")
 @_sweep_option(help="Check N drawn sizes, and shrink a failure. `inputs` must be a function.")
-@_tolerance_options
+@click.option(
+    "--mode",
+    "modes",
+    type=click.Choice([*map(str, Mode), ALL_MODES]),
+    multiple=True,
+    help="The derivative to check; by default, reverse. Repeatable.",
+)
+@click.option("--strict", is_flag=True, help="Fail on the contracts that only warn, too.")
+@_verdict_options
 @reporting
 @options.common
 def fn_command(
@@ -244,8 +267,11 @@ def fn_command(
     file: Path,
     seed: int,
     sweep: int,
+    modes: Sequence[str],
+    strict: bool,
     resolution: float | None,
     accept: float | None,
+    waive: Sequence[str],
     output: Output,
 ) -> int:
     """Check the function in FILE.py, which defines `forward` and `inputs`.
@@ -258,8 +284,9 @@ def fn_command(
         defined: dict[str, Any] = registry.run_python_file(file)
         for name in ("forward", "inputs"):
             require(name in defined, f"does not define {name!r}")
-        keywords = {name: defined[name] for name in _FILE_OPTIONS if name in defined}
-        flags = {"require": resolution, "accept": accept, "sweep": sweep}
+        keywords = dict(_options_among(terminal, defined))
+        flags = {"require": resolution, "accept": accept, "sweep": sweep, "modes": modes}
+        flags |= {"strict": strict, "waive": waive and [*spread(keywords.get("waive", ())), *waive]}
         keywords |= {name: value for name, value in flags.items() if value}
         with terminal.progress(f"checking {file}", None):
             functions = defined["forward"], defined["inputs"], defined.get("backward")
@@ -268,9 +295,20 @@ def fn_command(
     return replace(output, verbose=True).conclude([check], {})
 
 
+def _options_among(terminal: Terminal, defined: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    for name in filter(defined.__contains__, _FILE_OPTIONS):
+        try:
+            if name in _EVERYDAY_NAMES:
+                Options(**{name: defined[name]})
+        except (InputError, TypeError, ValueError):
+            terminal.note(f"the global {name!r} holds no value of that option, so it is ignored")
+        else:
+            yield name, defined[name]
+
+
 def _refuse_beside_compare() -> None:
     given = click.get_current_context().params
-    for name in ("only", "variants", "resolution", "accept", "repro", "junit"):
+    for name in ("only", "variants", "resolution", "accept", "waive", "repro", "junit"):
         if given.get(name):
             flag = "require" if name == "resolution" else name
             raise click.UsageError(f"--compare checks no gradient, so --{flag} does not apply")

@@ -71,6 +71,7 @@ class Output:
             "--kernels": "fast" if check.fast else settings.kernels == "plain" and "plain",
         }
         pairs = [*(("--plugin", path) for path in self.plugins), *chosen.items()]
+        pairs += (("--waive", name) for name in plan.options.waived)
         flags: list[object] = [word for flag, value in pairs if value for word in (flag, value)]
         return [*flags, "--variants"] if plan.variants and check.fast else flags
 
@@ -97,6 +98,7 @@ def _entry(check: Check, replay: str | None) -> dict[str, Any]:
         "place": check.place,
         "verdict": check.verdict,
         "reason": check.report.reason,
+        "cause": check.report.cause,
         "attrs": dict(check.attrs),
         "kernel": "fast" if check.fast else "plain",
         "inputs": [{**asdict(row), "variable": check.variables.get(row.name)} for row in inputs],

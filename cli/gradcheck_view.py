@@ -36,6 +36,10 @@ def show_checks(
     of_net: bool,
     verbose: bool,
 ) -> None:
+    if failed := next((check for check in checks if check.failed), None):
+        cause = _heading(failed) + text(f": {failed.report.cause}")
+        terminal.out.print(cause, soft_wrap=True)  # one line, to be pasted
+        terminal.line("")
     listed = verbose or len(checks) <= _MAX_LISTED
     if listed:
         terminal.show(Group(*_rows(checks, terminal.out.width, of_net, verbose)))
@@ -63,7 +67,9 @@ def show_checks(
     if any(row.resolution for check in checks for row in check.report.inputs):
         terminal.show(text(_LEGEND, "dim"))
     if held := dict.fromkeys(c.name for check in checks for c in check.contracts):
-        broken = {contract.name for check in checks for contract in check.broken}
+        broken = {
+            contract.name for check in checks for contract in check.contracts if contract.problem
+        }
         kept = ", ".join(name for name in held if name not in broken)
         terminal.show(text(f"contracts kept: {kept or 'none'}", "dim"))
 
@@ -91,6 +97,11 @@ def _title(check: Check) -> Text:
     return title
 
 
+def _heading(check: Check) -> Text:
+    place = text(f" at {check.place}" if check.place else "", "dim")
+    return _verdict(check.verdict) + " " + _title(check) + place
+
+
 def _attribute(value: object) -> str:
     spelt = (
         value if isinstance(value, str) else json.dumps(value, separators=(",", ":"), default=str)
@@ -116,7 +127,7 @@ def _rows(
     """Titles span the columns, so each check is a grid of its own, all of the same widths."""
 
     def name(check: Check, row: InputReport) -> Text:
-        return text(check.variables.get(row.name, row.name) if of_net else row.name)
+        return text(check.variables.get(row.name, row.label) if of_net else row.label)
 
     rows = [(check, row) for check in checks for row in check.report.inputs]
     shapes = 2 + max([5, *(len(_shape(check, row)) for check, row in rows)])
@@ -145,19 +156,19 @@ def _rows(
             yield from (_indented(text(remark, "dim"), 4) for remark in remarks)
         for contract in check.broken:
             yield _indented(text(f"contract {contract.name!r}: ") + _verdict(Verdict.FAIL))
+        yield from (_indented(text(warning, "yellow")) for warning in check.warnings)
         yield from (_indented(text(note, "dim")) for note in check.notes)
 
 
 def _explanation(check: Check, of_net: bool) -> Iterator[RenderableType]:
-    place = text(f" at {check.place}" if check.place else "", "dim")
-    yield _verdict(check.verdict) + " " + _title(check) + place
+    yield _heading(check)
     if not (check.report.inputs or check.broken):
         yield _indented(text(check.report.reason))
     for row in check.report.inputs:
         if row.verdict == Verdict.PASS:
             continue
         variable = check.variables.get(row.name, row.name) if of_net else row.name
-        name = row.name if variable == row.name else f"{row.name} = {variable}"
+        name = row.label if variable == row.name else f"{row.name} = {variable}"
         yield _indented(text(name, "bold") + text(f" ({_shape(check, row)}): {row.reason}"))
         facts = [
             *([row.witness] if row.witness else []),

@@ -59,3 +59,22 @@ def spoilt_feeds(network, values):
             spoilt = tensor.copy()
             spoilt.flat[rng.integers(tensor.size)] = value
             yield clean, clean | {name: spoilt}
+
+
+def custom(forward, backward, jvp=None, vmap=None):
+    """A PyTorch Function, with `backward(ctx, *inputs, *dys)` and `jvp(*inputs, *tangents)`."""
+    import torch
+
+    def setup_context(ctx, inputs, _):
+        ctx.save_for_backward(*inputs)
+        ctx.save_for_forward(*inputs)
+
+    rules = {
+        "forward": lambda *inputs: forward(*inputs),
+        "setup_context": setup_context,
+        "backward": lambda ctx, *dys: backward(ctx, *ctx.saved_tensors, *dys),
+        "jvp": jvp and (lambda ctx, *tangents: jvp(*ctx.saved_tensors, *tangents)),
+        "vmap": vmap,
+    }
+    methods = {name: staticmethod(rule) for name, rule in rules.items() if rule}
+    return type("Custom", (torch.autograd.Function,), methods).apply

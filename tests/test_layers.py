@@ -18,6 +18,7 @@ LAYERS = [
     "engine.check.functions",
     "engine.check.operators",
     "engine.check.entry",
+    "engine.check.suites",
     "engine",  # only its __init__
     "cli",
 ]

@@ -37,15 +37,15 @@ class Difference:
 
     @property
     def first(self) -> Index:
-        return _index_of_largest(self.gaps > self.allowed)
+        return index_of_largest(self.gaps > self.allowed)
 
     @property
     @np.errstate(all="ignore")
     def worst(self) -> Index:
         """The element that is furthest beyond its allowance."""
         if np.ndim(self.allowed) == 0:
-            return _index_of_largest(self.gaps)
-        return _index_of_largest(self._xp.where(self.gaps > 0, self.gaps / self.allowed, 0))
+            return index_of_largest(self.gaps)
+        return index_of_largest(self._xp.where(self.gaps > 0, self.gaps / self.allowed, 0))
 
     @property
     def relative(self) -> float:
@@ -93,5 +93,5 @@ def are_identical(a: Array, b: Array) -> bool:
     return not (count(a != b) and Difference(a, b).count)
 
 
-def _index_of_largest(array: Array) -> Index:
+def index_of_largest(array: Array) -> Index:
     return tuple(map(int, np.unravel_index(int(array.argmax()), array.shape)))

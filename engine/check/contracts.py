@@ -4,13 +4,14 @@ Each contract is a method that says how it was broken, or returns an empty strin
 """
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import cached_property, partial
 from typing import Generic, TypeVar
 
 from ...kernels.arrays import Array, module_of
 from ...kernels.errors import UserCodeError, user_code
 from .closeness import Results, are_identical, first_change
+from .options import Options
 from .pair import Pair, copies, kept_results, results_of
 from .report import Contract
 from .weights import random_dys
@@ -25,6 +26,8 @@ class Contracts(Generic[P]):
 
     eps = 0.0
     """For a pair that may round more coarsely than its results' type."""
+    warnings: Collection[str] = ()
+    """The contracts that fail only a strict check."""
 
     def __init__(self, pair: P, inputs: Sequence[Array], seed: int) -> None:
         self.pair, self.inputs = pair, inputs
@@ -32,7 +35,7 @@ class Contracts(Generic[P]):
         self.dys = random_dys(self.outputs, seed)
         self.arguments = [*inputs, *self.dys]
         gradients = results_of(pair.backward, self.arguments, "backward") if pair.wrt else []
-        self.gradients = _only(gradients, pair.wrt)
+        self.gradients = only(gradients, pair.wrt)
 
     @cached_property
     def gradient_names(self) -> list[str]:
@@ -44,15 +47,19 @@ class Contracts(Generic[P]):
         if len(self.pair.wrt) > 1:
             yield "wanted subsets", self.wanted_subsets
 
-    def tried(self) -> tuple[Contract, ...]:
-        """Each once, up to the first that is broken: later ones would only echo it."""
+    def tried(self, options: Options, terms: Terms | None = None) -> tuple[Contract, ...]:
+        """Each once, up to the first that fails: later ones would only echo it."""
         found: dict[str, Contract] = {}
-        for name, term in self.terms():
+        for name, term in terms or self.terms():
+            if name in options.waived:
+                continue
             try:
-                found[name] = Contract(name, term())
+                problem = term()
             except UserCodeError as error:  # the ordinary call has worked
-                found[name] = Contract(name, str(error))
-            if found[name].problem:
+                problem = str(error)
+            is_warning = bool(problem) and name in self.warnings and not options.strict
+            found[name] = Contract(name, problem, is_warning)
+            if found[name].fails:
                 break
         return tuple(found.values())
 
@@ -61,11 +68,11 @@ class Contracts(Generic[P]):
 
     def dy_layout(self) -> str:
         """Other operators' gradients arrive as views: slices, transposes and broadcasts."""
-        for layout, view in _LAYOUTS.items():
+        for layout, view in LAYOUTS.items():
             views, dense = [view(dy) for dy in self.dys], self.gradients
             if not all(map(are_identical, views, self.dys)):
                 arguments = [*self.inputs, *views]
-                dense = _only(results_of(self.pair.backward, arguments, "backward"), self.pair.wrt)
+                dense = only(results_of(self.pair.backward, arguments, "backward"), self.pair.wrt)
             arguments = [*copies(self.inputs), *map(self.handed, views)]
             given = kept_results(self.pair.backward, arguments, f"backward with a {layout} dy")
             if found := self.change(given, dense):
@@ -73,11 +80,11 @@ class Contracts(Generic[P]):
         return ""
 
     def wanted_subsets(self) -> str:
-        for subset in _proper_subsets(self.pair.wrt):
+        for subset in proper_subsets(self.pair.wrt):
             asked = f"asking only for {', '.join(self.gradient_names[k] for k in subset)}"
             backward = partial(self.pair.backward, wrt=subset)
             given = results_of(backward, self.arguments, f"backward, when {asked},")
-            if found := self.change(given, _only(self.gradients, subset)):
+            if found := self.change(given, only(self.gradients, subset)):
                 return f"{asked} changes {found}"
         return ""
 
@@ -106,7 +113,7 @@ def overwritten(
     return changed and f"{what} overwrites {changed}, which others may still read"
 
 
-def _only(gradients: Results, positions: Sequence[int]) -> Results:
+def only(gradients: Results, positions: Sequence[int]) -> Results:
     return [gradient if k in positions else None for k, gradient in enumerate(gradients)]
 
 
@@ -120,7 +127,7 @@ def _broadcast(dy: Array, axes: int) -> Array:
     return module_of(dy).broadcast_to(dy[(*[slice(1)] * min(axes, dy.ndim), ...)].copy(), dy.shape)
 
 
-_LAYOUTS: dict[str, Callable[[Array], Array]] = {
+LAYOUTS: dict[str, Callable[[Array], Array]] = {
     "strided": _strided,
     "transposed": lambda dy: dy.T.copy().T,
     "broadcast": lambda dy: _broadcast(dy, dy.ndim),
@@ -128,7 +135,7 @@ _LAYOUTS: dict[str, Callable[[Array], Array]] = {
 }
 
 
-def _proper_subsets(positions: Sequence[int]) -> Iterator[tuple[int, ...]]:
+def proper_subsets(positions: Sequence[int]) -> Iterator[tuple[int, ...]]:
     """All of them for up to five inputs; beyond that, each alone and all but each."""
     count = len(positions)
     for size in range(1, count) if count <= 5 else (1, count - 1):

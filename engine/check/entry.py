@@ -8,7 +8,7 @@ from ...kernels import errors
 from ...kernels.errors import InputError, UserCodeError
 from .functions.check import FunctionCheck
 from .functions.sizes import check_sizes
-from .options import Choice, Options, Reference, Sweep, UserFunction
+from .options import Choice, Names, Options, Reference, Sweep, UserFunction
 from .report import Report
 
 Arguments = ParamSpec("Arguments")
@@ -30,6 +30,9 @@ def gradcheck(
     contracts: bool = True,
     overwrites_dy: bool | None = None,
     sweep: Sweep | None = None,
+    modes: Names = ("reverse",),
+    strict: bool = False,
+    waive: Names = (),
 ) -> Report:
     """Check the gradients of `forward(*inputs, **kwargs)`. The report is true only on a pass.
 
@@ -46,6 +49,10 @@ def gradcheck(
     contracts: whether to try other layouts of dy, subsets of the gradients and a second backward.
     overwrites_dy: whether backward may. By default an explicit one may, and a framework's not.
     sweep: how many sizes to draw, or a list of sizes. `inputs` is then a function of sizes.
+    modes: the derivatives to check: any of "reverse", "forward", "second" and "batched", or "all"
+        for those that the function has.
+    strict: whether the contracts that only warn fail the check too.
+    waive: the names of contracts to skip.
     """
     errors.require(callable(forward), f"forward is {type(forward).__name__}, not a function")
     errors.require(seed >= 0, f"the seed must not be negative, but is {seed}")
@@ -60,6 +67,9 @@ def gradcheck(
         contracts=contracts,
         overwrites_dy=overwrites_dy,
         sweep=sweep,
+        modes=modes,
+        strict=strict,
+        waive=waive,
     )
     check = FunctionCheck(forward, backward, seed, options)
     if callable(inputs):

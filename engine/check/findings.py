@@ -52,7 +52,11 @@ class Check:
 
     @property
     def broken(self) -> list[Contract]:
-        return [contract for contract in self.contracts if contract.problem]
+        return [contract for contract in self.contracts if contract.fails]
+
+    @property
+    def warnings(self) -> list[Contract]:
+        return [contract for contract in self.contracts if contract.is_warning]
 
 
 def verdict_on(checks: Iterable[Check]) -> Verdict:

@@ -24,9 +24,13 @@ def save_junit(path: Path, title: str, checks: Sequence[Check]) -> None:
         if tag := _TAGS.get(check.verdict):
             broken = [f"{contract.name}: {contract.problem}" for contract in check.broken]
             details = [*map(str, check.report.inputs), *broken]
+            message = check.report.cause or check.report.reason
             # XML cannot hold control characters, even as references.
-            result = ElementTree.SubElement(case, tag, message=printable(check.report.reason))
+            result = ElementTree.SubElement(case, tag, message=printable(message))
             result.text = "\n".join(map(printable, "\n".join(details).split("\n")))
+        if check.warnings:
+            lines = (printable(str(contract)) for contract in check.warnings)
+            ElementTree.SubElement(case, "system-out").text = "\n".join(lines)
     for attribute, tag in {"failures": "failure", "errors": "error", "skipped": "skipped"}.items():
         suite.set(attribute, str(len(suite.findall(f"testcase/{tag}"))))
     ElementTree.indent(root)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ...kernels import errors
-from .report import InputReport, Verdict
+from .report import InputReport, Mode, Verdict
 
 UserFunction = Callable[..., Any]
 Reference = UserFunction | tuple[UserFunction, UserFunction]
@@ -13,6 +13,15 @@ Choice = int | str
 """An input's position or name."""
 Sweep = int | Sequence[int | Sequence[int]]
 """How many sizes to draw, or the sizes themselves."""
+Names = str | Sequence[str]
+
+ALL_MODES = "all"
+"""Those that the function has."""
+CONTRACTS = (
+    *("inputs unchanged", "output buffers", "overwrites", "same as plain", "repeated backward"),
+    *("dy unchanged", "dy layout", "wanted subsets", "same forward", "gradients written"),
+    *("input layout", "partial dy", "finite gradient", "linear tangents"),
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +38,9 @@ class Options:
     contracts: bool = True
     overwrites_dy: bool | None = None
     sweep: Sweep | None = None
+    modes: Names = (Mode.REVERSE,)
+    strict: bool = False
+    waive: Names = ()
 
     def __post_init__(self) -> None:
         kwargs, require = self.kwargs, self.require
@@ -36,6 +48,27 @@ class Options:
         errors.require(require is None or require > 0, f"require must be above 0, but is {require}")
         accept = self.accept
         errors.require(accept is None or 0 <= accept < 1, f"accept must be in [0, 1), not {accept}")
+        errors.require(self.strict in (True, False), "strict must be True or False")
+        errors.require(_listed(self.modes), "modes must name at least one")
+        for kind, names, known in (
+            ("mode", self.modes, (*Mode, ALL_MODES)),
+            ("contract", self.waive, CONTRACTS),
+        ):
+            for name in _listed(names):
+                if name not in known:
+                    raise errors.InputError(errors.unknown(kind, str(name), map(str, known)))
+
+    @property
+    def asked_modes(self) -> list[Mode]:
+        asked = _listed(self.modes)
+        return [mode for mode in Mode if mode in asked or ALL_MODES in asked]
+
+    def insists_on(self, mode: Mode) -> bool:
+        return mode in _listed(self.modes)
+
+    @property
+    def waived(self) -> Sequence[str]:
+        return _listed(self.waive)
 
     def applied_to(self, report: InputReport) -> InputReport:
         """A pass says what it accepted, and is no pass if it is coarser than required."""
@@ -49,3 +82,7 @@ class Options:
             reason = f"the resolution is {seen:.1e}, coarser than the required {self.require:.1e}"
             return replace(report, verdict=Verdict.INCONCLUSIVE, reason=reason)
         return report
+
+
+def _listed(names: Names) -> Sequence[str]:
+    return [names] if isinstance(names, str) else list(names)

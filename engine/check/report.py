@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from enum import StrEnum
+from typing import ClassVar
 
 Index = tuple[int, ...]
 
@@ -22,6 +23,30 @@ class Verdict(StrEnum):
         if cls.FAIL in seen:
             return cls.FAIL
         return cls.PASS if seen == {cls.PASS} else cls.INCONCLUSIVE
+
+
+class Mode(StrEnum):
+    """Which derivative is checked."""
+
+    REVERSE = "reverse"
+    FORWARD = "forward"
+    SECOND = "second"
+    BATCHED = "batched"
+
+    @property
+    def derivative(self) -> str:
+        return {
+            Mode.REVERSE: "gradient",
+            Mode.FORWARD: "forward-mode derivative",
+            Mode.SECOND: "second derivative",
+            Mode.BATCHED: "batched gradient",
+        }[self]
+
+    @property
+    def topic(self) -> str:
+        """Its name in a list of what was not checked."""
+        is_a_way = self in (Mode.REVERSE, Mode.FORWARD)
+        return f"{self} mode" if is_a_way else f"{self.derivative}s"
 
 
 @dataclass(frozen=True)
@@ -69,11 +94,13 @@ class Witness:
     count: int = 1
     """How many elements moved."""
 
+    sides: ClassVar = "backward gives", "finite differences give"
+
     def __str__(self) -> str:
         others = f" and {self.count - 1:,} more, moved together" if self.count > 1 else ""
         return (
-            f"at {list(self.index)}{others}: backward gives {self.analytic:.9g}, "
-            f"finite differences give {self.numeric:.9g}"
+            f"at {list(self.index)}{others}: {self.sides[0]} {self.analytic:.9g}, "
+            f"{self.sides[1]} {self.numeric:.9g}"
         )
 
 
@@ -127,6 +154,19 @@ class InputReport:
     """The elements that are NaN, infinite or masks, or have no finite gradient."""
     unweighted: Region | None = None
     """The outputs that are not numbers, or that had no clear slope at any step."""
+    mode: Mode = Mode.REVERSE
+
+    @property
+    def label(self) -> str:
+        return self.name if self.mode == Mode.REVERSE else f"{self.name} ({self.mode.derivative})"
+
+    @property
+    def cause(self) -> str:
+        """Why it is no pass, in one line that needs no context."""
+        evidence = f" {self.witness}" if self.witness else ""
+        mistake = self.diagnosis and self.diagnosis.mistake
+        what = f"{self.label}, {self.dtype} {list(self.shape)}: {self.reason}{evidence}"
+        return f"{what}; likely mistake: {mistake}" if mistake else what
 
     def omissions(self) -> list[str]:
         regions = {"elements never moved": self.unmoved, "outputs given no dy": self.unweighted}
@@ -143,7 +183,7 @@ class InputReport:
         details += self.omissions()
         details += (f"note: {note}" for note in self.notes)
         return "\n  ".join(
-            [f"{self.name} {list(self.shape)} {self.dtype}: {self.verdict}", *details]
+            [f"{self.label} {list(self.shape)} {self.dtype}: {self.verdict}", *details]
         )
 
 
@@ -152,6 +192,15 @@ class Contract:
     name: str
     problem: str = ""
     """How it was broken; empty if it holds."""
+    is_warning: bool = False
+    """It is broken, and that does not fail the check."""
+
+    @property
+    def fails(self) -> bool:
+        return bool(self.problem) and not self.is_warning
+
+    def __str__(self) -> str:
+        return f"{'warning' if self.is_warning else 'broken'}: {self.name}: {self.problem}"
 
 
 @dataclass(frozen=True)
@@ -185,18 +234,25 @@ class Report:
         if not inputs:
             return cls(Verdict.INCONCLUSIVE, (), "there is no floating-point input to check")
         verdict = Verdict.worst(report.verdict for report in inputs)
-        deciding = [report for report in inputs if report.verdict == verdict]
-        first = next((report for report in deciding if report.witness), deciding[0])
-        reason = first.reason and f"{first.name}: {first.reason}"
+        first = _deciding(inputs, verdict)[0]
+        reason = first.reason and f"{first.label}: {first.reason}"
         return cls(verdict, inputs, reason, first.witness, forward_calls)
 
     def under(self, contracts: Iterable[Contract]) -> "Report":
         """With these contracts, of which a broken one is a failure."""
         report = replace(self, contracts=tuple(contracts))
-        broken = [contract.problem for contract in report.contracts if contract.problem]
+        broken = [contract.problem for contract in report.contracts if contract.fails]
         if broken and self.verdict != Verdict.FAIL:
             return replace(report, verdict=Verdict.FAIL, reason=broken[0])
         return report
+
+    @property
+    def cause(self) -> str:
+        """Why it failed, in one line for a bug report; empty if it did not."""
+        causes = [f"{c.name}: {c.problem}" for c in self.contracts if c.fails]
+        causes += (report.cause for report in _deciding(self.inputs, Verdict.FAIL))
+        size = f" (with {self.sweep[-1]})" if self.sweep else ""
+        return " ".join(causes[0].split()) + size if causes else ""
 
     def footer(self) -> list[str]:
         lines = [f"not checked: {', '.join(self.unchecked)}"] if self.unchecked else []
@@ -210,7 +266,13 @@ class Report:
 
     def __str__(self) -> str:
         body = map(str, self.inputs) if self.inputs else [self.reason]
-        lines = [f"broken: {c.name}: {c.problem}" for c in self.contracts if c.problem]
+        lines = [str(contract) for contract in self.contracts if contract.problem]
         if held := [contract.name for contract in self.contracts if not contract.problem]:
             lines.append(f"held: {', '.join(held)}")
-        return "\n".join([f"gradient check: {self.verdict}", *body, *lines, *self.footer()])
+        head = ": ".join(filter(None, ["gradient check", self.verdict, self.cause]))
+        return "\n".join([head, *body, *lines, *self.footer()])
+
+
+def _deciding(inputs: Iterable[InputReport], verdict: Verdict) -> list[InputReport]:
+    """Those with this verdict, and first those with a witness."""
+    return sorted((x for x in inputs if x.verdict == verdict), key=lambda x: not x.witness)

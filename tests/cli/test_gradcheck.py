@@ -286,6 +286,43 @@ def backward(x, dy, factor): return factor * dy * (np.arange(x.shape[1]) < 8)
     assert check["inputs"][0]["shape"][1] == 9
 
 
+def test_a_failing_report_starts_with_the_cause_in_one_line(cli):
+    file = written("f.py", FUNCTION, "np.sin(x)", "-dy * np.cos(x)")
+    cause = cli("paddle-gradcheck fn --json", file).json["checks"][0]["cause"]
+    assert cause.startswith("input 0, float64 [6, 10]: ") and cause.endswith("sign is flipped")
+    assert cli("paddle-gradcheck fn", file).out.splitlines()[0] == f"FAIL function f.py: {cause}"
+
+
+def test_a_warning_is_shown_and_fails_only_with_strict(cli):
+    file = written("f.py", FUNCTION, "np.sin(x, out=x)", "dy * np.cos(x)")
+    result = cli("paddle-gradcheck fn --junit report.xml", file)
+    assert result.status == 0 and "warning: inputs unchanged" in result.out
+    assert "inputs unchanged" not in result.out.partition("contracts kept")[2]
+    assert "inputs unchanged" in ElementTree.parse("report.xml").find(".//system-out").text
+    assert cli("paddle-gradcheck fn --strict", file).status == 1
+    assert cli("paddle-gradcheck fn --strict --waive 'inputs unchanged'", file).status == 0
+
+
+def test_an_operators_contract_can_be_waived(cli):
+    plugin = written("mine.py", PLUGIN, "x.__imul__(2)", "2 * dy")
+    assert cli("paddle-gradcheck op mine --plugin", plugin).status == 1
+    assert cli("paddle-gradcheck op mine --waive 'inputs unchanged'").status == 0
+
+
+def test_a_mode_that_the_function_lacks_is_bad_input(cli):
+    file = written("f.py", FUNCTION, "np.sin(x)", "dy * np.cos(x)")
+    result = cli("paddle-gradcheck fn --mode second", file)
+    assert result.status == 2 and "explicit backward is reverse mode only" in result.err
+    assert cli("paddle-gradcheck fn --mode all", file).status == 0
+
+
+@pytest.mark.parametrize("line", ["modes = 12", "modes = np.arange(3)", "accept = print"])
+def test_a_global_that_only_shares_an_options_name_is_ignored(cli, line):
+    file = written("f.py", FUNCTION + line, "np.sin(x)", "dy * np.cos(x)")
+    result = cli("paddle-gradcheck fn", file)
+    assert result.status == 0 and "so it is ignored" in result.err
+
+
 @pytest.mark.parametrize("line", ["op prelu --shape X=6,7 --sweep 2", "net mlp --batch 2"])
 def test_compare_takes_the_place_of_the_check(cli, line):
     report = cli(f"paddle-gradcheck {line} --compare cpu,cpu --json").json

@@ -1,6 +1,6 @@
 """The adapter for JAX."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -8,13 +8,18 @@ import jax
 import numpy as np
 
 from ....kernels.arrays import Array, module_of
+from ..report import Mode
+from .layout import Strides
 from .plain import Adapter, Call, Kind, Pullback, Tensor
 from .taped import HAS_CUPY
 
 
 class Jax(Adapter):
-    differentiates = True
-    passes_views = False
+    name = "JAX"
+    differentiates = conjugates = True
+    passes_views = has_strides = overwrites = False
+    modes = tuple(Mode)
+    lacking = r"(?i)not (\w+ )?(implemented|support)|can't apply forward-mode|does not work for"
 
     def is_tensor(self, value: Any) -> bool:
         is_array = isinstance(value, jax.Array)
@@ -23,7 +28,10 @@ class Jax(Adapter):
     def device(self, tensor: Tensor) -> Any:
         return tensor.sharding
 
-    def array(self, tensor: Tensor) -> Array:
+    def strides(self, tensor: Tensor) -> Strides | None:
+        return None
+
+    def to_array(self, tensor: Tensor) -> Array:
         if tensor.dtype == jax.dtypes.bfloat16:
             tensor = tensor.astype(np.float32)
         if HAS_CUPY and [device.platform for device in tensor.devices()] == ["gpu"]:
@@ -32,7 +40,7 @@ class Jax(Adapter):
             return cupy.from_dlpack(tensor)
         return np.asarray(tensor)
 
-    def tensor(self, array: Array, kind: Kind) -> Tensor:
+    def from_array(self, array: Array, kind: Kind) -> Tensor:
         values = array if module_of(array) is np else jax.dlpack.from_dlpack(array.copy())
         tensor = jax.device_put(values, kind.device)
         return tensor.astype(kind.native_dtype) if kind.is_carried_by(array) else tensor
@@ -42,12 +50,40 @@ class Jax(Adapter):
         context: AbstractContextManager[Any] = jax.enable_x64(True) if wide else nullcontext()
         return context
 
+    def poisoning(self, arrays: Sequence[Array]) -> AbstractContextManager[Any]:
+        return nullcontext()  # its `empty` gives zeros
+
     def differentiate(
         self, call: Call, tensors: list[Tensor], wanted: Sequence[int], again: bool
     ) -> tuple[list[Tensor], Pullback]:
-        def of_wanted(*moving: Tensor) -> list[Tensor]:
-            given = dict(zip(wanted, moving))
-            return call([given.get(k, tensor) for k, tensor in enumerate(tensors)])
-
-        outputs, pullback = jax.vjp(of_wanted, *(tensors[k] for k in wanted))
+        outputs, pullback = jax.vjp(_of(call, tensors, wanted), *(tensors[k] for k in wanted))
         return outputs, lambda dys: pullback(list(dys))
+
+    def cut(self, output: Tensor) -> Tensor:
+        return jax.lax.stop_gradient(output)
+
+    def vjp(
+        self, call: Call, tensors: list[Tensor], wanted: Sequence[int], dys: Sequence[Tensor]
+    ) -> list[Tensor]:
+        outputs, pullback = self.differentiate(call, tensors, wanted, again=False)
+        return list(pullback([dy.astype(y.dtype) for dy, y in zip(dys, outputs)]))
+
+    def jvp(
+        self, call: Call, tensors: list[Tensor], tangents: Mapping[int, Tensor]
+    ) -> list[Tensor]:
+        moving = [tensors[k] for k in tangents]
+        return list(jax.jvp(_of(call, tensors, list(tangents)), moving, list(tangents.values()))[1])
+
+    def vmap(self, call: Call, axis: int = 0) -> Call:
+        mapped: Call = jax.vmap(call, axis)
+        return mapped
+
+
+def _of(call: Call, tensors: list[Tensor], wanted: Sequence[int]) -> Callable[..., list[Tensor]]:
+    """`call` as a function of the wanted tensors alone."""
+
+    def of_wanted(*moving: Tensor) -> list[Tensor]:
+        given = dict(zip(wanted, moving))
+        return call([given.get(k, tensor) for k, tensor in enumerate(tensors)])
+
+    return of_wanted

@@ -10,8 +10,10 @@ import paddle
 
 from ....kernels.arrays import Array, module_of
 from ....kernels.errors import require
-from .plain import Kind, Tensor
-from .taped import HAS_CUPY, Taped
+from ..report import Mode
+from .layout import Strides
+from .plain import Kind, Tensor, poisoned
+from .taped import HAS_CUPY, Keep, Taped
 
 _ALL_OR_NONE = {
     "BatchNormGradNode": "batch_norm",
@@ -24,8 +26,10 @@ _ALL_OR_NONE = {
 
 
 class Paddle(Taped):
-    module_type = paddle.nn.Layer
-    passes_views = False  # a PyLayer gets a contiguous copy of dy
+    name, library, module_type = "Paddle", paddle, paddle.nn.Layer
+    passes_views = has_strides = False  # a PyLayer gets contiguous copies
+    modes = Mode.REVERSE, Mode.SECOND
+    lacking = r"(?i)doesn't have any grad ?op|not (\w+ )?(implemented|support)"
 
     def is_tensor(self, value: object) -> bool:
         return isinstance(value, paddle.Tensor)
@@ -37,7 +41,10 @@ class Paddle(Taped):
         )
         return tensor.place
 
-    def array(self, tensor: Tensor) -> Array:
+    def strides(self, tensor: Tensor) -> Strides | None:
+        return None
+
+    def to_array(self, tensor: Tensor) -> Array:
         tensor = _dense(tensor.detach())
         if tensor.dtype == paddle.bfloat16:
             tensor = tensor.astype("float32")
@@ -47,7 +54,7 @@ class Paddle(Taped):
             return cupy.from_dlpack(tensor)
         return tensor.numpy()
 
-    def tensor(self, array: Array, kind: Kind) -> Tensor:
+    def from_array(self, array: Array, kind: Kind) -> Tensor:
         if module_of(array).__name__ == "cupy":
             tensor = paddle.from_dlpack(array)
         else:
@@ -80,6 +87,12 @@ class Paddle(Taped):
         context: AbstractContextManager[Any] = paddle.enable_grad()
         return context
 
+    def poisoning(self, arrays: Sequence[Array]) -> AbstractContextManager[Any]:
+        return poisoned(paddle, paddle.is_floating_point)
+
+    def cut(self, output: Tensor) -> Tensor:
+        return output.detach()
+
     def all_or_none(self, outputs: Sequence[Tensor]) -> str:
         pending, seen = [y.grad_fn for y in outputs if self.is_marked(y)], set()
         while pending:
@@ -91,10 +104,11 @@ class Paddle(Taped):
         return ""
 
     def grad(
-        self, outputs: list[Tensor], inputs: list[Tensor], dys: list[Tensor], again: bool
+        self, outputs: list[Tensor], inputs: list[Tensor], dys: list[Tensor], *, keep: Keep
     ) -> Sequence[Tensor | None]:
         distinct = [output.clone() for output in outputs]  # Paddle refuses a tensor given twice
-        return list(paddle.grad(distinct, inputs, dys, retain_graph=again, allow_unused=True))
+        retain, record = keep != "nothing", keep == "history"
+        return list(paddle.grad(distinct, inputs, dys, retain, record, allow_unused=True))
 
 
 def _has_place(tensor: Tensor) -> bool:

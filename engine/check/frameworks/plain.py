@@ -1,14 +1,18 @@
 """The adapter for NumPy and CuPy arrays, which the frameworks' adapters extend."""
 
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from ....kernels.arrays import Array, is_floating, module_of
 from ....kernels.errors import InputError
+from ..report import Mode
+from .layout import Strides, as_complex, as_pairs, conjugated, with_strides
 
 Tensor: TypeAlias = Any
 """An array of the kind that the function under test takes."""
@@ -28,7 +32,12 @@ class Kind:
 
     @property
     def is_float(self) -> bool:
-        return "float" in self.dtype
+        """Real or complex."""
+        return "float" in self.dtype or self.is_complex
+
+    @property
+    def is_complex(self) -> bool:
+        return "complex" in self.dtype
 
     def is_carried_by(self, array: Array) -> bool:
         """NumPy and CuPy have no bfloat16, so the checker sees its values as float32."""
@@ -41,6 +50,16 @@ class Adapter:
     """Whether `evaluate` runs the very code that `differentiate` does."""
     passes_views = True
     """Whether a backward can meet a dy that is strided, or that others still read."""
+    has_strides = True
+    """Whether a function can meet an input that is not dense."""
+    overwrites = True
+    """Whether a function can write to its inputs."""
+    conjugates = False
+    """Whether a complex gradient is ∂/∂re − i·∂/∂im, and not ∂/∂re + i·∂/∂im."""
+    name = "NumPy"
+    modes: Sequence[Mode] = (Mode.REVERSE,)
+    lacking = ""
+    """A pattern for the framework's messages about a derivative that a function does not have."""
 
     def is_tensor(self, value: object) -> bool:
         if isinstance(value, np.generic):  # an integer scalar is a setting
@@ -61,16 +80,41 @@ class Adapter:
     def device(self, tensor: Tensor) -> Any:
         return None
 
+    def strides(self, tensor: Tensor) -> Strides | None:
+        """None if it is dense."""
+        if tensor.flags.c_contiguous or any(step % tensor.itemsize for step in tensor.strides):
+            return None
+        return tuple(step // tensor.itemsize for step in tensor.strides)
+
     def array(self, tensor: Tensor) -> Array:
-        """The tensor's values for the checker. They may share its memory."""
+        """The tensor's values for the checker, which are real. They may share its memory."""
+        return as_pairs(self.to_array(tensor))
+
+    def tensor(self, array: Array, kind: Kind, strides: Strides | None = None) -> Tensor:
+        """The way back. It keeps the array's type, unless that is a carrier."""
+        array = as_complex(array) if kind.is_complex else array
+        return self.from_array(with_strides(array, strides) if strides else array, kind)
+
+    def cotangent(self, array: Array, kind: Kind) -> Array:
+        """From the checker's convention to the framework's, or back."""
+        return conjugated(array) if kind.is_complex and self.conjugates else array
+
+    def as_class_of(self, tensor: Tensor, given: Tensor) -> Tensor:
+        """With the caller's subclass, which may run other code."""
+        if type(given) is np.ndarray or not isinstance(given, np.ndarray):
+            return tensor
+        twin = tensor.view(type(given))
+        twin.__array_finalize__(given)
+        return twin
+
+    def to_array(self, tensor: Tensor) -> Array:
         if module_of(tensor) is not np:  # `asarray` would move it to the current GPU
             return tensor
-        array = np.asarray(tensor)
+        array = np.asarray(np.ma.filled(tensor, 0))
         native = np.float32 if array.dtype.name == "bfloat16" else array.dtype.newbyteorder("=")
         return array.astype(native, copy=False)
 
-    def tensor(self, array: Array, kind: Kind) -> Tensor:
-        """The way back, which keeps the array's strides, and its type unless that is a carrier."""
+    def from_array(self, array: Array, kind: Kind) -> Tensor:
         return array.astype(kind.native_dtype) if kind.is_carried_by(array) else array
 
     def is_marked(self, tensor: Tensor) -> bool:
@@ -96,6 +140,10 @@ class Adapter:
         """The global settings that a call on these inputs needs."""
         return nullcontext()
 
+    def poisoning(self, arrays: Sequence[Array]) -> AbstractContextManager[Any]:
+        """Make uninitialised floats NaN for a while."""
+        return poisoned(module_of(arrays[0]), lambda x: x.dtype.kind in "fc")
+
     def all_or_none(self, outputs: Sequence[Tensor]) -> str:
         """A built-in op behind `outputs` whose backward needs all its gradients wanted, if any."""
         return ""
@@ -108,3 +156,42 @@ class Adapter:
     ) -> tuple[list[Tensor], Pullback]:
         """The outputs and their pullback, which with `again` can be called more than once."""
         raise InputError("plain arrays need a backward: backward(*inputs, *dys)")
+
+    # A framework has those of the rest that its `modes` need.
+
+    def cut(self, output: Tensor) -> Tensor:
+        """The same values, through which no dy comes back."""
+        raise NotImplementedError
+
+    def vjp(
+        self, call: Call, tensors: list[Tensor], wanted: Sequence[int], dys: Sequence[Tensor]
+    ) -> list[Tensor]:
+        """The gradients, such that they can be differentiated again."""
+        raise NotImplementedError
+
+    def jvp(
+        self, call: Call, tensors: list[Tensor], tangents: Mapping[int, Tensor]
+    ) -> list[Tensor]:
+        """The outputs' tangents, from those of the inputs at some positions."""
+        raise NotImplementedError
+
+    def vmap(self, call: Call, axis: int = 0) -> Call:
+        """Over `axis` of every input, and the first axis of every output."""
+        raise NotImplementedError
+
+
+@contextmanager
+def poisoned(library: Any, is_float: Callable[[Tensor], bool]) -> Iterator[None]:
+    """Make the library's `empty` and `empty_like` give NaNs."""
+
+    def filled(allocate: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+        if is_float(tensor := allocate(*args, **kwargs)):
+            tensor[...] = math.nan
+        return tensor
+
+    own = {name: getattr(library, name) for name in ("empty", "empty_like")}
+    vars(library).update({name: partial(filled, allocate) for name, allocate in own.items()})
+    try:
+        yield
+    finally:
+        vars(library).update(own)

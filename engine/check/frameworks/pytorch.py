@@ -1,32 +1,58 @@
 """The adapter for PyTorch."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from ....kernels.arrays import Array
 from ....kernels.errors import require
-from .plain import Kind, Tensor
-from .taped import HAS_CUPY, Taped
+from ..report import Mode
+from .layout import Strides, extent
+from .plain import Call, Kind, Tensor
+from .taped import HAS_CUPY, Keep, Taped
+from .torch_graph import accumulated, is_reentrant, nodes_behind
 
 
 class PyTorch(Taped):
-    module_type = torch.nn.Module
+    name, library, module_type = "PyTorch", torch, torch.nn.Module
+    modes = tuple(Mode)
+    lacking = (
+        r"(?i)not (\w+ )?(implemented|support)|must (implement|override)|vmap|functorch"
+        r"|cannot access (data pointer|storage)|use_reentrant=True"
+    )
 
     def is_tensor(self, value: object) -> bool:
         return isinstance(value, torch.Tensor)
 
+    def as_result(self, value: Any) -> object:
+        is_subclass = isinstance(value, torch.Tensor) and type(value) is not torch.Tensor
+        return value.as_subclass(torch.Tensor) if is_subclass else value
+
     def device(self, tensor: Tensor) -> Any:
         require(not torch.nn.parameter.is_lazy(tensor), "it is lazy; run its module once first")
         dense = tensor.layout == torch.strided and not tensor.is_nested
-        require(dense and not tensor.is_meta, "only dense tensors that hold values work")
+        is_wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+        holds_values = not (tensor.is_meta or tensor.is_quantized or is_wrapper)
+        require(dense and holds_values, "only dense tensors that hold values work")
         return tensor.device
 
-    def array(self, tensor: Tensor) -> Array:
+    def strides(self, tensor: Tensor) -> Strides | None:
+        return None if tensor.is_contiguous() else tuple(tensor.stride())
+
+    def as_class_of(self, tensor: Tensor, given: Tensor) -> Tensor:
+        if type(given) is torch.Tensor:
+            return tensor
+        twin = tensor.as_subclass(type(given))
+        vars(twin).update(vars(given))
+        return twin
+
+    def to_array(self, tensor: Tensor) -> Array:
         tensor = tensor.detach().to_dense()  # an embedding's gradient may be sparse
+        tensor = tensor.as_subclass(torch.Tensor).resolve_conj().resolve_neg()
         if tensor.dtype == torch.bfloat16:
             tensor = tensor.float()
         if tensor.is_cuda and HAS_CUPY:
@@ -35,15 +61,19 @@ class PyTorch(Taped):
             return cupy.from_dlpack(tensor)
         return tensor.numpy(force=True)
 
-    def tensor(self, array: Array, kind: Kind) -> Tensor:
+    def from_array(self, array: Array, kind: Kind) -> Tensor:
         dtype = kind.native_dtype if kind.is_carried_by(array) else None
         if array.flags.c_contiguous:
             return torch.from_dlpack(array).to(kind.device, dtype)
         # A cast or a move would close the gaps, so the layout is built anew.
         distinct = array[tuple(slice(None if step else 1) for step in array.strides)]
         values = torch.from_dlpack(distinct.copy()).to(kind.device, dtype)
-        strides = [step // array.itemsize for step in distinct.strides]
-        return values.new_empty_strided(distinct.shape, strides).copy_(values).expand(array.shape)
+        strides = tuple(step // array.itemsize for step in distinct.strides)
+        return _with_strides(values, strides).expand(array.shape)
+
+    def copy(self, tensor: Tensor) -> Tensor:
+        strides = self.strides(tensor)
+        return _with_strides(tensor, strides) if strides else tensor.clone()
 
     def is_marked(self, tensor: Tensor) -> bool:
         return bool(tensor.requires_grad)
@@ -74,7 +104,70 @@ class PyTorch(Taped):
         with torch.inference_mode(False), torch.enable_grad():
             yield
 
+    @contextmanager
+    def poisoning(self, arrays: Sequence[Array]) -> Iterator[None]:
+        # This mode fills what `empty` gives, in C++ extensions too.
+        before = torch.get_deterministic_debug_mode()
+        torch.set_deterministic_debug_mode(before or "warn")
+        try:
+            yield
+        finally:
+            torch.set_deterministic_debug_mode(before)
+
+    def all_or_none(self, outputs: Sequence[Tensor]) -> str:
+        return "a reentrant checkpoint" if is_reentrant(outputs) else ""
+
     def grad(
-        self, outputs: list[Tensor], inputs: list[Tensor], dys: list[Tensor], again: bool
+        self, outputs: list[Tensor], inputs: list[Tensor], dys: list[Tensor], *, keep: Keep
     ) -> Sequence[Tensor | None]:
-        return list(torch.autograd.grad(outputs, inputs, dys, again, allow_unused=True))
+        retain, record = keep != "nothing", keep == "history"
+        if not record and is_reentrant(outputs):
+            return accumulated(outputs, inputs, dys, retain)
+        found = torch.autograd.grad(outputs, inputs, dys, retain, record, allow_unused=True)
+        # Such a node raises only under `backward()`. Here it would read as a derivative of zero.
+        behind = nodes_behind([dx for dx in found if record and dx is not None])
+        if any(node.name() == "torch::autograd::Error" for node in behind):
+            raise NotImplementedError("a backward is marked as once_differentiable")
+        return list(found)
+
+    def cut(self, output: Tensor) -> Tensor:
+        return _Cut.apply(output)
+
+    def jvp(
+        self, call: Call, tensors: list[Tensor], tangents: Mapping[int, Tensor]
+    ) -> list[Tensor]:
+        with forward_ad.dual_level():
+            duals = [
+                self._dual(tensor, tangents[k]) if k in tangents else tensor
+                for k, tensor in enumerate(tensors)
+            ]
+            pairs = map(forward_ad.unpack_dual, call(duals))
+            return [torch.zeros_like(y) if dy is None else dy.clone() for y, dy in pairs]
+
+    def vmap(self, call: Call, axis: int = 0) -> Call:
+        mapped: Call = torch.vmap(call, axis)
+        return mapped
+
+    def _dual(self, tensor: Tensor, tangent: Tensor) -> Tensor:
+        if not self.is_parameter(tensor):
+            return forward_ad.make_dual(tensor, tangent)
+        # A module reaches its parameter by the object, so that must hold the tangent.
+        with torch.no_grad(), torch.autograd._unsafe_preserve_version_counter(tensor):
+            return tensor.copy_(forward_ad.make_dual(tensor.detach().clone(), tangent))
+
+
+class _Cut(torch.autograd.Function):  # type: ignore[misc]
+    """Unlike `detach`, it lets earlier backwards run, with None for dy."""
+
+    @staticmethod
+    def forward(_ctx: Any, tensor: Tensor) -> Tensor:
+        return tensor.clone()
+
+    @staticmethod
+    def backward(_ctx: Any, _dy: Tensor) -> None:
+        return None
+
+
+def _with_strides(values: Tensor, strides: Strides) -> Tensor:
+    memory = values.new_zeros(extent(values.shape, strides))
+    return memory.as_strided(values.shape, strides).detach().copy_(values)

@@ -5,16 +5,19 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from importlib.util import find_spec
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from .plain import Adapter, Call, Pullback, Tensor
 
 HAS_CUPY = find_spec("cupy") is not None
 """Without it, the checker's own arithmetic on GPU tensors runs on the host."""
+Keep = Literal["nothing", "graph", "history"]
+"""After a backward: the graph for another one, or its own history too, to be differentiated."""
 
 
 class Taped(Adapter, ABC):
     differentiates = always_records = True
+    library: ClassVar[Any]
     module_type: ClassVar[Any]
 
     @abstractmethod
@@ -25,8 +28,12 @@ class Taped(Adapter, ABC):
 
     @abstractmethod
     def grad(
-        self, outputs: list[Tensor], inputs: list[Tensor], dys: list[Tensor], again: bool
+        self, outputs: list[Tensor], inputs: list[Tensor], dys: list[Tensor], *, keep: Keep
     ) -> Sequence[Tensor | None]: ...
+
+    def copy(self, tensor: Tensor) -> Tensor:
+        """On the tape."""
+        return tensor.clone()
 
     def members(self, value: Any) -> dict[str, Tensor]:
         if not isinstance(value, self.module_type):
@@ -59,19 +66,33 @@ class Taped(Adapter, ABC):
     def differentiate(
         self, call: Call, tensors: list[Tensor], wanted: Sequence[int], again: bool
     ) -> tuple[list[Tensor], Pullback]:
-        handed = list(tensors)
         for k, tensor in enumerate(tensors):
             self.mark(tensor, k in wanted)
-            if k in wanted and not self.is_parameter(tensor):
-                handed[k] = tensor.clone()  # a leaf of the tape may not be changed in place
-        outputs = call(handed)
+        return self._recorded(call, tensors, wanted, "graph" if again else "nothing")
+
+    def vjp(
+        self, call: Call, tensors: list[Tensor], wanted: Sequence[int], dys: Sequence[Tensor]
+    ) -> list[Tensor]:
+        for k in wanted:
+            if not self.is_marked(tensors[k]):
+                self.mark(tensors[k], True)
+        gradients = self._recorded(call, tensors, wanted, "history")[1](dys)
+        zeros = self.library.zeros_like
+        return [zeros(tensors[k]) if dx is None else dx for k, dx in zip(wanted, gradients)]
+
+    def _recorded(
+        self, call: Call, tensors: list[Tensor], wanted: Sequence[int], keep: Keep
+    ) -> tuple[list[Tensor], Pullback]:
+        # A leaf of the tape may not be changed in place.
+        copied = {k: self.copy(tensors[k]) for k in wanted if not self.is_parameter(tensors[k])}
+        outputs = call([copied.get(k, tensor) for k, tensor in enumerate(tensors)])
 
         def pullback(dys: Sequence[Tensor]) -> Sequence[Tensor | None]:
             live = [k for k, output in enumerate(outputs) if self.is_marked(output)]
             if not live:
                 return [None] * len(wanted)
             inputs = [tensors[k] for k in wanted]
-            return self.grad([outputs[k] for k in live], inputs, [dys[k] for k in live], again)
+            return self.grad([outputs[k] for k in live], inputs, [dys[k] for k in live], keep=keep)
 
         return outputs, pullback
 

@@ -1,4 +1,4 @@
-"""Checking one call of a function: its gradients, then its contracts."""
+"""Checking one call of a function, in each mode that was asked for."""
 
 import warnings
 from collections.abc import Callable, Iterator
@@ -8,18 +8,22 @@ from typing import Any
 import numpy as np
 
 from ....kernels.arrays import module_of
-from ....kernels.errors import located, printable, require, user_code
-from ..numeric.method import check_arrays
+from ....kernels.errors import InputError, located, printable, require, user_code
 from ..options import Options, UserFunction
-from ..report import Contract, InputReport, Report, Verdict
+from ..report import Mode, Report
 from . import trees
+from .batched import check_batched
 from .function import Function
-from .function_contracts import FunctionContracts
+from .modes import Inquiry, Lacking, lacking_as_such
 from .placement import device_for
-from .reference import Comparison
+from .reverse import check_reverse
+from .second import check_second
 from .signature import Signature, name_of, owner, within_reach
+from .tangents import check_forward
 
-NEVER_CHECKED = ("second derivatives", "forward mode")
+_TRANSFORMS = {Mode.FORWARD: check_forward, Mode.SECOND: check_second, Mode.BATCHED: check_batched}
+_LISTED_IF_SKIPPED = Mode.REVERSE, Mode.SECOND, Mode.FORWARD
+"""`vmap` is a transform and no derivative, so a report does not miss it."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +36,8 @@ class FunctionCheck:
     def run(self, inputs: Any) -> Report:
         automatic = self.backward is None
         args = trees.spread(inputs)
-        if all(isinstance(value, float) for value in args):  # they cannot all be meant as settings
+        # They cannot all be meant as settings.
+        if all(isinstance(value, float | complex) for value in args):
             args = tuple(map(np.asarray, args))
         kwargs = dict(self.options.kwargs or {})
         signature = Signature.of(self.forward, args, kwargs, merge=automatic)
@@ -41,7 +46,7 @@ class FunctionCheck:
             "plain arrays need a backward: backward(*inputs, *dys)",
         )
         if not (wrt := self._wrt(signature)):
-            return replace(Report.of([]), unchecked=NEVER_CHECKED)
+            return replace(Report.of([]), unchecked=self._skipped_modes())
 
         device, restore = device_for(signature, wrt), self._restorer(signature)
         try:
@@ -85,43 +90,25 @@ class FunctionCheck:
         return positional
 
     def _report(self, function: Function) -> Report:
-        options, contracts = self.options, list[Contract]()
-        unchecked = list(_left_out(function))
-        comparison = self._comparison(function)
-        if comparison:
-            contracts.append(comparison.forward())
-        if comparison and comparison.gradients:
-            reports = comparison.reports(options)
-        else:
-            reports = self._by_differences(function)
-            unchecked += ["gradients against the reference"] if comparison else []
-        reports = [_placed(function, k, report) for k, report in zip(function.wrt, reports)]
+        inquiry = Inquiry(function, self._reference(function), self.seed, self.options)
+        parts, lacked = [], []
+        for mode in self.options.asked_modes:
+            try:
+                parts.append(_in_mode(inquiry, mode))
+            except Lacking as why:
+                if self.options.insists_on(mode):
+                    raise InputError(f"{mode.topic} cannot be checked: {why}") from None
+                lacked.append(f"{mode.topic} ({why})")
+        whole = Report.of((row for part in parts for row in part.inputs), function.calls)
+        whole = whole.under(contract for part in parts for contract in part.contracts)
+        left_out = (what for part in parts for what in part.unchecked)
+        unchecked = *_left_out(function), *left_out, *lacked, *self._skipped_modes()
+        return replace(whole, unchecked=unchecked)
 
-        verdicts = {report.verdict for report in reports}
-        # Where nothing passed, forward may be random, which would break every contract.
-        if options.contracts and Verdict.PASS in verdicts and Verdict.FAIL not in verdicts:
-            declared = options.overwrites_dy
-            may_overwrite_dy = not function.is_automatic if declared is None else declared
-            contracts += FunctionContracts(function, self.seed, may_overwrite_dy).tried()
-        else:
-            unchecked.append("contracts")
-        whole = Report.of(reports, function.calls).under(contracts)
-        return replace(whole, unchecked=(*unchecked, *NEVER_CHECKED))
+    def _skipped_modes(self) -> tuple[str, ...]:
+        return tuple(m.topic for m in _LISTED_IF_SKIPPED if m not in self.options.asked_modes)
 
-    def _by_differences(self, function: Function) -> list[InputReport]:
-        report = check_arrays(
-            function.forward,
-            function.inputs,
-            function.backward,
-            self.seed,
-            self.options,
-            names=function.names,
-            wrt=function.wrt,
-            precision=function.carried,
-        )
-        return list(report.inputs)
-
-    def _comparison(self, function: Function) -> Comparison | None:
+    def _reference(self, function: Function) -> Function | None:
         if self.options.reference is None:
             return None
         parts = trees.spread(self.options.reference)
@@ -134,23 +121,22 @@ class FunctionCheck:
         if theirs := adapter.members(owner(forward)):
             signature = signature.moved_to(theirs, adapter.members(owner(self.forward)))
         with located("reference"):
-            reference = Function(
+            return Function(
                 forward, backward, signature, function.wrt, function.restore, like=function
             )
-        return Comparison(function, reference, self.seed, bool(backward) or adapter.differentiates)
 
 
-def _placed(function: Function, k: int, report: InputReport) -> InputReport:
-    """The report on leaf `k`, in the caller's terms."""
-    if report.witness:
-        position = function.signature.leaves[report.witness.input].position
-        report = replace(report, witness=replace(report.witness, input=position))
-    if k in function.unreached:
-        report = replace(report, notes=(*report.notes, "its gradient is None, read as zero"))
-    if report.verdict == Verdict.PASS and function.unreached >= set(function.wrt):
-        reason = "no output depends on any input that is checked"
-        report = replace(report, verdict=Verdict.INCONCLUSIVE, reason=reason)
-    return report
+def _in_mode(inquiry: Inquiry, mode: Mode) -> Report:
+    function = inquiry.function
+    if mode == Mode.REVERSE:
+        return check_reverse(inquiry)
+    if not function.is_automatic:
+        raise Lacking("an explicit backward is reverse mode only")
+    if mode not in function.adapter.modes:
+        raise Lacking(f"{function.adapter.name} has no such transform")
+    with lacking_as_such(function.adapter):
+        report = _TRANSFORMS[mode](inquiry)
+    return replace(report, inputs=tuple(replace(row, mode=mode) for row in report.inputs))
 
 
 def _left_out(function: Function) -> Iterator[str]:
@@ -159,6 +145,7 @@ def _left_out(function: Function) -> Iterator[str]:
         is_constant = not leaf.paths and not function.adapter.is_marked(leaf.tensor)
         if leaf.kind.is_float and k not in function.wrt and not is_constant:
             yield leaf.name
+    yield from (f"{tensor.name} (passed as it is)" for tensor in signature.opaque)
     for path, value in trees.leaves((signature.args, signature.kwargs)):
         is_array = isinstance(value, module_of(value).ndarray) and value.dtype.kind == "f"
         may_have_gradient = isinstance(value, float) and not function.is_automatic and not path[0]

@@ -1,20 +1,25 @@
 """A function with any signature, seen as the checker needs it: from arrays to a list of arrays."""
 
-from collections.abc import Callable, Iterator, Sequence
+import copy
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property, partial
 from typing import Any
 
+import numpy as np
+
 from ....kernels.arrays import Array, module_of
 from ....kernels.devices import device_of
 from ....kernels.errors import require, user_code
-from ..frameworks.plain import Kind, Pullback, Tensor
+from ..frameworks.layout import Strides, as_pairs, may_overlap
+from ..frameworks.plain import Call, Kind, Pullback, Tensor
 from ..pair import copies, results_of
-from ..precision import BFLOAT16, Precision
+from ..precision import BFLOAT16, SINGLE, Precision
 from ..weights import random_dys
 from . import trees
 from .placement import require_on
-from .signature import Signature, checked_kind
+from .signature import Leaf, Signature, checked_kind
 
 Gradients = list[Array | None]
 
@@ -30,15 +35,21 @@ class Function:
         wrt: Sequence[int],
         restore: Callable[[], None],
         like: "Function | None" = None,
+        every_output: bool = False,
     ) -> None:
-        """`like` is the function that this one is a reference for."""
+        """`like` is the function that this one is a reference for.
+
+        With `every_output`, outputs that are off the tape get a dy too.
+        """
         self._forward, self._backward, self.restore = forward, backward, restore
         self.signature, self.adapter, self.wrt = signature, signature.adapter, wrt
         self.is_automatic = backward is None
         self.names = [leaf.name for leaf in signature.leaves]
         self.inputs = [self.adapter.array(leaf.tensor) for leaf in signature.leaves]
         self._device = device_of(dict(zip(self.names, self.inputs)))
-        self.calls = 0
+        self._strides = [self._strides_of(k) for k in range(len(self.names))]
+        self._calls = Counter[str]()
+        """Shared with its twins."""
 
         self._outputs: dict[trees.Path, Kind] = {}
         self._skeleton: Any = None
@@ -49,7 +60,7 @@ class Function:
         floats = [k for k, kind in enumerate(kinds) if kind.is_float]
         require(floats, "forward returns no floating-point output")
         # With no output on the tape, the gradient is zero, and that claim gets checked.
-        tracked = [k for k in floats if k in marked]  # Paddle marks even indices
+        tracked = [k for k in floats if k in marked or every_output]  # Paddle marks even indices
         own = (tracked or floats) if self.is_automatic else range(len(kinds))
         if like:
             counts = f"{len(kinds)} tensors, and forward {len(like.output_names)}"
@@ -58,6 +69,34 @@ class Function:
         """The outputs that get a dy."""
         self.output_kinds = [kind for k, kind in enumerate(kinds) if k in self.kept]
         self.output_names: list[str] = [_output_name(path) for path in self._outputs]
+        self.off_tape = [self.output_names[k] for k in floats if k not in self.kept]
+
+    def derived(
+        self,
+        transform: Call,
+        leaves: Sequence[Leaf] = (),
+        wrt: Sequence[int] = (),
+        like: "Function | None" = None,
+        output_names: Sequence[str] = (),
+    ) -> "Function":
+        """A function of the same tensors or of `leaves`, that the framework differentiates."""
+        signature = self.signature.flat(leaves or self.signature.leaves)
+        derived = Function(transform, None, signature, wrt or self.wrt, self.restore, like, True)
+        derived.output_names = list(output_names) or derived.output_names
+        return derived
+
+    def with_every_output(self) -> "Function":
+        given = self._forward, self._backward, self.signature, self.wrt, self.restore
+        return Function(*given, every_output=True)
+
+    def with_strides(self, k: int, strides: Strides | None) -> "Function":
+        twin = copy.copy(self)
+        twin._strides = [strides if k == j else own for j, own in enumerate(self._strides)]
+        return twin
+
+    @property
+    def calls(self) -> int:
+        return self._calls.total()
 
     @property
     def carried(self) -> Precision | None:
@@ -68,9 +107,14 @@ class Function:
     @property
     def precision(self) -> Precision:
         """The coarsest type among the inputs and outputs."""
-        xp = module_of(self.inputs[0])
-        outputs = [] if self.carried else [xp.empty(0, kind.dtype) for kind in self.output_kinds]
+        kinds = [] if self.carried else self.output_kinds
+        outputs = [np.empty(0, kind.dtype).real for kind in kinds]
         return self.carried or Precision.coarsest([*self.inputs, *outputs])
+
+    @property
+    def eps(self) -> float:
+        """How coarsely it may round. What takes float64 often computes in float32."""
+        return max(self.precision.eps, SINGLE.eps)
 
     @cached_property
     def unreached(self) -> set[int]:
@@ -78,15 +122,15 @@ class Function:
         if not self.is_automatic:
             return set()
         dys = random_dys(results_of(self.forward, self.inputs, "forward"), 0)
-        with user_code("backward"), self._tensors(copies(self.inputs)) as tensors:
+        with user_code("backward"), self.tensors(copies(self.inputs)) as tensors:
             taped = self._taped(self.wrt)
-            _, pullback = self.adapter.differentiate(self._call, tensors, taped, False)
+            _, pullback = self.adapter.differentiate(self.call, tensors, taped, False)
             gradients = dict(zip(taped, pullback(self.dys(dys))))
             return {k for k in self.wrt if gradients[k] is None}
 
     def forward(self, *arrays: Array) -> list[Array]:
-        with self._tensors(arrays) as tensors:
-            return list(map(self.adapter.array, self._evaluate(self._call, tensors)))
+        with self.tensors(arrays) as tensors:
+            return list(map(self.adapter.array, self.evaluate(self.call, tensors)))
 
     def backward(self, *arrays: Array, wrt: Sequence[int] | None = None) -> Gradients:
         """The gradients, from the inputs and then the dys."""
@@ -95,7 +139,23 @@ class Function:
             return pullback(self.dys(arrays[count:]))
 
     def dys(self, arrays: Sequence[Array]) -> list[Tensor]:
-        return list(map(self.adapter.tensor, arrays, self.output_kinds))
+        cotangents = map(self.adapter.cotangent, arrays, self.output_kinds)
+        return list(map(self.adapter.tensor, cotangents, self.output_kinds))
+
+    def tangents(self, arrays: Sequence[Array], given: Mapping[int, Array]) -> list[Array]:
+        """Those of the outputs, in forward mode, from those of the inputs at some positions."""
+        adapter, leaves = self.adapter, self.signature.leaves
+        with self.tensors(copies(arrays)) as tensors:
+            tangents = {k: adapter.tensor(d.copy(), leaves[k].kind) for k, d in given.items()}
+            return list(map(adapter.array, adapter.jvp(self.call, tensors, tangents)))
+
+    def gradient(self, k: int, tensor: Tensor) -> Array:
+        """For the checker. A complex gradient of a real input stays complex, and is refused."""
+        kind, array = self.signature.leaves[k].kind, self.adapter.to_array(tensor)
+        if not kind.is_complex:
+            return array
+        pairs = as_pairs(array.astype(np.result_type(array.dtype, np.complex64), copy=False))
+        return self.adapter.cotangent(pairs, kind)
 
     @contextmanager
     def recorded(
@@ -103,13 +163,19 @@ class Function:
     ) -> Iterator[tuple[list[Tensor], Callable[[Sequence[Tensor]], Gradients]]]:
         """The outputs that the framework recorded, if any, and the way from dys to gradients."""
         wrt = wrt or self.wrt
-        with self._tensors(arrays) as tensors:
+        with self.tensors(arrays) as tensors:
             if self._backward is None:
                 taped = self._taped(wrt)
-                outputs, pullback = self.adapter.differentiate(self._call, tensors, taped, again)
+                outputs, pullback = self.adapter.differentiate(self.call, tensors, taped, again)
                 yield outputs, partial(self._pulled, pullback, arrays, taped)
             else:
                 yield [], partial(self._written, self._backward, tensors, wrt)
+
+    def _strides_of(self, k: int) -> Strides | None:
+        """The caller's, unless they tie together elements that must move apart."""
+        tensor = self.signature.leaves[k].tensor
+        strides = self.adapter.strides(tensor)
+        return None if strides and k in self.wrt and may_overlap(tensor.shape, strides) else strides
 
     def _taped(self, wrt: Sequence[int]) -> Sequence[int]:
         """The leaves to differentiate, so as to get the gradients of `wrt`."""
@@ -125,8 +191,8 @@ class Function:
                 self._outputs[path] = checked_kind(self.adapter, y, _output_name(path))
             return list(outputs.values())
 
-        with self._tensors(copies(self.inputs)) as tensors, user_code(what):
-            outputs = self._evaluate(call, tensors)
+        with self.tensors(copies(self.inputs)) as tensors, user_code(what):
+            outputs = self.evaluate(call, tensors)
             for (path, kind), y in zip(self._outputs.items(), outputs):
                 if kind.is_float:
                     require_on(self._device, {_output_name(path): self.adapter.array(y)})
@@ -134,26 +200,26 @@ class Function:
             return [k for k, y in enumerate(outputs) if self.adapter.is_marked(y)]
 
     @contextmanager
-    def _tensors(self, arrays: Sequence[Array]) -> Iterator[list[Tensor]]:
+    def tensors(self, arrays: Sequence[Array]) -> Iterator[list[Tensor]]:
         self.restore()
         with ExitStack() as stack:
             stack.enter_context(self.adapter.settings(arrays))
             tensors = []
-            for leaf, array, given in zip(self.signature.leaves, arrays, self.inputs):
-                tensor = self.adapter.tensor(_laid_out(array, given), leaf.kind)
+            for leaf, array, strides in zip(self.signature.leaves, arrays, self._strides):
+                tensor = self.adapter.tensor(array, leaf.kind, strides)
                 if leaf.lent:
                     stack.enter_context(self.adapter.lending(leaf.tensor, tensor))
                 tensors.append(leaf.tensor if leaf.lent else tensor)
             yield tensors
 
-    def _evaluate(self, call: Callable[..., list[Tensor]], tensors: list[Tensor]) -> list[Tensor]:
+    def evaluate(self, call: Callable[..., list[Tensor]], tensors: list[Tensor]) -> list[Tensor]:
         if self.is_automatic:
             return self.adapter.evaluate(call, tensors, self.wrt)
         return call(tensors)
 
     def _results(self, tensors: Sequence[Tensor]) -> tuple[tuple[Any, ...], dict[Any, Tensor]]:
         args, kwargs = self.signature.arguments(tensors)
-        self.calls += 1
+        self._calls["forward"] += 1
         result = trees.spread(self._forward(*args, **kwargs))
         return result, self._tensors_in(result)
 
@@ -161,7 +227,7 @@ class Function:
         found = ((path, self.adapter.as_result(value)) for path, value in trees.leaves(tree))
         return {path: value for path, value in found if self.adapter.is_tensor(value)}
 
-    def _call(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+    def call(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         outputs = self._results(tensors)[1]
         require(outputs.keys() == self._outputs.keys(), "forward's outputs change between calls")
         return [outputs[path] for k, path in enumerate(self._outputs) if k in self.kept]
@@ -178,7 +244,7 @@ class Function:
             if gradient is None:  # a framework's way to say zero
                 gradients[k] = module_of(arrays[k]).zeros_like(arrays[k])
             else:
-                gradients[k] = self.adapter.array(gradient)
+                gradients[k] = self.gradient(k, gradient)
         return gradients
 
     def _written(
@@ -201,19 +267,10 @@ class Function:
         gradients: Gradients = [None] * len(tensors)
         for k in wrt:  # the others may be anything
             if parts := [found[path] for path in self.signature.leaves[k].paths if path in found]:
-                gradients[k] = self.adapter.array(sum(parts[1:], parts[0]))
+                gradients[k] = self.gradient(k, sum(parts[1:], parts[0]))
                 require_on(self._device, {f"the gradient of {self.names[k]}": gradients[k]})
         return gradients
 
 
 def _output_name(path: trees.Path) -> str:
     return f"output {path[0]}{trees.subscripts(path[1:])}"
-
-
-def _laid_out(array: Array, given: Array) -> Array:
-    """With its axes in the same order in memory as the caller's, which a kernel may get wrong."""
-    if given.flags.c_contiguous:
-        return array
-    twin = module_of(array).empty_like(given, dtype=array.dtype)
-    twin[...] = array
-    return twin

@@ -1,23 +1,36 @@
 """The contracts that only a function can break, and which of the common ones apply to it."""
 
-from ....kernels.arrays import Array
-from ....kernels.errors import user_code
-from ..closeness import Results, first_change
-from ..contracts import Contracts, Terms, overwritten
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import partial
+
+from ....kernels.arrays import Array, module_of
+from ....kernels.errors import UserCodeError, user_code
+from ..closeness import Results, are_identical, first_change, index_of_largest
+from ..contracts import Contracts, Terms, only, overwritten, proper_subsets
+from ..frameworks.layout import Strides, dense_strides
+from ..frameworks.plain import Tensor
+from ..options import Options
 from ..pair import copies, results_of
-from ..precision import SINGLE
+from ..precision import is_float, is_ordinary
+from ..reductions import count
+from ..report import Contract
 from .function import Function
 
 
 class FunctionContracts(Contracts[Function]):
-    def __init__(self, function: Function, seed: int, may_overwrite_dy: bool) -> None:
+    warnings = "finite gradient", "inputs unchanged", "input layout", "partial dy"
+
+    def __init__(self, function: Function, seed: int, options: Options) -> None:
         super().__init__(function, function.inputs, seed)
-        self.may_overwrite_dy = may_overwrite_dy
-        self.eps = max(function.precision.eps, SINGLE.eps)  # float64 is often float32 inside
+        declared = options.overwrites_dy
+        self.may_overwrite_dy = not function.is_automatic if declared is None else declared
+        self.eps = function.eps
         self.output_names = [function.output_names[k] for k in function.kept]
 
     def terms(self) -> Terms:
         function = self.pair
+        yield "gradients written", self.gradients_written
         yield "repeated backward", self.repeated_backward
         if function.adapter.passes_views or not function.is_automatic:
             if not self.may_overwrite_dy:
@@ -27,6 +40,35 @@ class FunctionContracts(Contracts[Function]):
             yield "wanted subsets", self.wanted_subsets
         if function.is_automatic and not function.adapter.always_records:
             yield "same forward", self.same_forward
+        yield "finite gradient", self.finite_gradient
+        if function.adapter.overwrites:
+            yield "inputs unchanged", self.inputs_unchanged
+        if function.adapter.has_strides:
+            yield "input layout", self.input_layout
+        if function.is_automatic:
+            yield "partial dy", self.partial_dy
+
+    def causes(self, options: Options) -> list[Contract]:
+        """The broken ones that can explain a gradient which did not pass."""
+        tried = self.tried(options, [("gradients written", self.gradients_written)])
+        return [contract for contract in tried if contract.problem]
+
+    def gradients_written(self) -> str:
+        """Fresh memory is often zeros, which is right until the allocator reuses it."""
+        function = self.pair
+        # Forward too: it may allocate for backward, and a compiled one must share its settings.
+        with function.adapter.poisoning(self.inputs):
+            gradients = results_of(function.backward, self.arguments, "backward")
+        gradients = only(gradients, function.wrt)
+        for name, given, usual in zip(self.gradient_names, gradients, self.gradients):
+            if given is None or usual is None or given.shape != usual.shape:
+                continue
+            unwritten = (given != given) & (usual == usual)
+            if count(unwritten):
+                share = f"{count(unwritten):,} of {given.size:,} elements"
+                at = list(index_of_largest(unwritten))
+                return f"{name} is uninitialised memory in {share}, first at {at}"
+        return ""
 
     def repeated_backward(self) -> str:
         """For a framework, on the graph that the first one retained."""
@@ -53,10 +95,101 @@ class FunctionContracts(Contracts[Function]):
         found = first_change(given, self.outputs, self.output_names, eps=self.eps)
         return found and f"differentiating it changes {found}"
 
+    def finite_gradient(self) -> str:
+        """At a kink any number will do, but a NaN spreads through all earlier layers."""
+        xp = module_of(self.outputs[0])
+        if any(count(~xp.isfinite(y)) for y in self.outputs if is_float(y)):
+            return ""
+        for name, x, gradient in zip(self.gradient_names, self.inputs, self.gradients):
+            if gradient is not None and count(odd := is_ordinary(x) & ~xp.isfinite(gradient)):
+                at = index_of_largest(odd)
+                return (
+                    f"{name} at {list(at)} is {float(gradient[at])}, where the function is finite"
+                )
+        return ""
+
+    def inputs_unchanged(self) -> str:
+        """A module's own buffers are its to change."""
+        function, changed = self.pair, list[str]()
+
+        def call(tensors: Sequence[Tensor]) -> list[Tensor]:
+            outputs = function.call(tensors)
+            for leaf, tensor, x in zip(function.signature.leaves, tensors, self.inputs):
+                after = function.adapter.array(tensor)
+                if leaf.paths and not (after.shape == x.shape and are_identical(after, x)):
+                    changed.append(leaf.name)
+            return outputs
+
+        with user_code("forward"), function.tensors(copies(self.inputs)) as tensors:
+            function.evaluate(call, tensors)
+        names = ", ".join(changed)
+        return names and f"forward overwrites {names}, which others may still read"
+
+    def input_layout(self) -> str:
+        function = self.pair
+        for k, layout, strides in self._layouts():
+            twin, what = function.with_strides(k, strides), f"a {layout} {function.names[k]}"
+            try:
+                outputs = results_of(twin.forward, self.inputs, "forward")
+            except UserCodeError:  # a refusal is no wrong result
+                continue
+            gradients = results_of(twin.backward, self.arguments, f"backward with {what}")
+            found = first_change(outputs, self.outputs, self.output_names, eps=self.eps)
+            if found := found or self.change(gradients, self.gradients):
+                # Random numbers are dealt out in the order of memory.
+                return "" if self._is_random() else f"{what} changes {found}"
+        return ""
+
+    def partial_dy(self) -> str:
+        """An output that no loss uses gets None for its dy, and not zeros."""
+        function, xp = self.pair, module_of(self.outputs[0])
+        for subset in (*proper_subsets(range(len(self.dys))), ()):
+            names = ", ".join(self.output_names[j] for j in subset)
+            what = f"a dy for {names} alone" if subset else "a dy of None"
+            others = [xp.zeros_like(dy) if j in subset else dy for j, dy in enumerate(self.dys)]
+            rest = results_of(function.backward, [*self.inputs, *others], "backward")
+            cut = function.derived(partial(self._cut, subset))
+            given = results_of(cut.backward, self.arguments, f"backward with {what}")
+            # The parts add up to the whole, except at an infinite slope, which None avoids.
+            expected = [
+                None if whole is None else xp.where(xp.isfinite(whole - b), whole - b, a)
+                for whole, a, b in zip(self.gradients, given, rest)
+            ]
+            if found := self.change(given, expected):
+                return f"{what} changes {found}"
+        return ""
+
     def handed(self, view: Array) -> Array:
         # A broadcast dy has no room for a result, and NumPy makes even a dense one read-only.
         is_dense = view.flags.c_contiguous
         return view.copy() if is_dense or (0 in view.strides and self._overwritten_dys()) else view
+
+    def _cut(self, kept: Sequence[int], tensors: Sequence[Tensor]) -> list[Tensor]:
+        outputs = enumerate(self.pair.call(tensors))
+        return [y if j in kept else self.pair.adapter.cut(y) for j, y in outputs]
+
+    def _layouts(self) -> Iterator[tuple[int, str, Strides | None]]:
+        """For each tensor that is passed, the layouts that it does not have."""
+        function = self.pair
+        for k, leaf in enumerate(function.signature.leaves):
+            shape = tuple(leaf.tensor.shape)
+            if leaf.lent or not any(length > 1 for length in shape):
+                continue
+            if function.adapter.strides(leaf.tensor):
+                yield k, "dense", None
+            yield k, "strided", tuple(2 * stride for stride in dense_strides(shape))
+            if sum(length > 1 for length in shape) > 1:
+                yield k, "transposed", dense_strides(shape[::-1])[::-1]
+
+    def _is_random(self) -> bool:
+        """Whether a second call differs, when the generators are not put back."""
+        function, adapter = self.pair, self.pair.adapter
+        with suppress(UserCodeError), user_code("forward"):
+            with function.tensors(copies(self.inputs)) as tensors:
+                function.evaluate(function.call, tensors)
+                again = list(map(adapter.array, function.evaluate(function.call, tensors)))
+            return bool(first_change(again, self.outputs, self.output_names, eps=self.eps))
+        return False
 
     def _overwritten_dys(self) -> str:
         function = self.pair
@@ -65,8 +198,9 @@ class FunctionContracts(Contracts[Function]):
             with function.recorded(copies(self.inputs)) as (_, pull):
                 tensors = function.dys(dys)
                 pull(tensors)
-                for dy, tensor in zip(dys, tensors):  # the two need not share their memory
-                    dy[...] = function.adapter.array(tensor)
+                # The two need not share their memory.
+                for dy, tensor, kind in zip(dys, tensors, function.output_kinds):
+                    dy[...] = function.adapter.cotangent(function.adapter.array(tensor), kind)
 
         names = [f"the dy of {name}" for name in self.output_names]
         return overwritten(backward, self.dys, names, "backward")

@@ -25,18 +25,15 @@ POINTS = 8
 
 
 class ReferenceWitness(Witness):
-    def __str__(self) -> str:
-        return (
-            f"at {list(self.index)}: backward gives {self.analytic:.9g}, "
-            f"the reference gives {self.numeric:.9g}"
-        )
+    sides = "backward gives", "the reference gives"
 
 
 class Comparison:
     """A function beside its reference, at the caller's inputs."""
 
-    def __init__(self, function: Function, reference: Function, seed: int, gradients: bool) -> None:
-        self.function, self.reference, self.gradients = function, reference, gradients
+    def __init__(self, function: Function, reference: Function, seed: int) -> None:
+        self.function, self.reference = function, reference
+        self.gradients = reference.adapter.differentiates or not reference.is_automatic
         self.rng = np.random.default_rng([seed, 0xEF])
         self.precision = function.precision
         self.outputs: Sequence[Array] = results_of(function.forward, function.inputs, "forward")

@@ -10,7 +10,7 @@ from importlib import import_module
 from operator import attrgetter
 from typing import Any
 
-from ....kernels.errors import located, printable, require, unknown
+from ....kernels.errors import InputError, located, printable, require, unknown
 from ..frameworks.plain import Adapter, Kind, Tensor
 from ..options import Choice
 from . import trees
@@ -42,11 +42,22 @@ class Leaf:
 
 
 @dataclass(frozen=True)
+class Opaque:
+    """A tensor that cannot be moved, such as a sparse or a float8 one. It is passed as it is."""
+
+    name: str
+    position: int
+    is_marked: bool
+    refusal: InputError
+
+
+@dataclass(frozen=True)
 class Signature:
     adapter: Adapter
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     leaves: list[Leaf]
+    opaque: Sequence[Opaque] = ()
 
     @classmethod
     def of(
@@ -56,12 +67,18 @@ class Signature:
         values = list(trees.leaves((args, kwargs)))
         adapter = _adapter_for([owner(forward), *(value for _, value in values)])
         found: dict[object, Leaf] = {}
+        opaque = []
 
         def add(name: str, position: int, tensor: Tensor, path: trees.Path = ()) -> None:
             lent = not path or adapter.is_parameter(tensor)
             key = id(tensor) if merge or lent else path
             if key not in found:
-                kind = checked_kind(adapter, tensor, name)
+                try:
+                    kind = checked_kind(adapter, tensor, name)
+                except InputError as refusal:
+                    is_marked = adapter.is_marked(tensor)
+                    opaque.append(Opaque(printable(name), position, is_marked, refusal))
+                    return
                 found[key] = Leaf(printable(name), position, tensor, kind, lent)
             found[key] = replace(found[key], lent=lent or found[key].lent)
             found[key].paths.extend([path] if path else [])
@@ -80,7 +97,7 @@ class Signature:
         ]
         for position, (member, tensor) in enumerate(members, len(positions)):
             add(member, position, tensor)
-        return cls(adapter, args, kwargs, list(found.values()))
+        return cls(adapter, args, kwargs, list(found.values()), opaque)
 
     @property
     def values(self) -> list[Any]:
@@ -88,13 +105,23 @@ class Signature:
 
     def arguments(self, tensors: Sequence[Tensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """`args` and `kwargs`, with one of `tensors` in place of each leaf."""
-        placed = {path: t for leaf, t in zip(self.leaves, tensors) for path in leaf.paths}
+        placed: dict[trees.Path, Tensor] = {}
+        for leaf, tensor in zip(self.leaves, tensors):
+            tensor = tensor if leaf.lent else self.adapter.as_class_of(tensor, leaf.tensor)
+            placed |= dict.fromkeys(leaf.paths, tensor)
         args, kwargs = trees.replaced((self.args, self.kwargs), placed)
         return args, kwargs
 
     def chosen(self, wrt: Choice | Sequence[Choice] | None) -> list[int]:
         """The leaves that `wrt` names. By default, those marked for gradients, or else all."""
         floats = {k: leaf for k, leaf in enumerate(self.leaves) if leaf.kind.is_float}
+        for tensor in self.opaque:
+            if wrt is None:
+                is_wanted = tensor.is_marked or not floats
+            else:
+                is_wanted = bool({tensor.name, tensor.position} & set(trees.spread(wrt)))
+            if is_wanted:
+                raise tensor.refusal
         if wrt is None:
             passed = [k for k, leaf in floats.items() if not leaf.lent]
             marked = [k for k, leaf in floats.items() if self.adapter.is_marked(leaf.tensor)]
@@ -117,6 +144,11 @@ class Signature:
         twins = {id(tensor): theirs[name] for name, tensor in ours.items()}
         moved = [replace(x, tensor=twins.get(id(x.tensor), x.tensor)) for x in self.leaves]
         return replace(self, leaves=moved)
+
+    def flat(self, leaves: Sequence[Leaf]) -> "Signature":
+        """That of a function which takes one list, of the tensors of these leaves."""
+        listed = [replace(leaf, paths=[(0, 0, k)]) for k, leaf in enumerate(leaves)]
+        return Signature(self.adapter, ([leaf.tensor for leaf in leaves],), {}, listed)
 
     def _is_marked(self, k: int) -> bool:
         return self.adapter.is_marked(self.leaves[k].tensor)
@@ -147,7 +179,7 @@ def within_reach(function: object) -> dict[str, object]:
 def checked_kind(adapter: Adapter, tensor: Tensor, name: str) -> Kind:
     with located(name):
         kind = adapter.kind(tensor)
-    require("complex" not in kind.dtype, f"{name} is complex; only real inputs and outputs work")
+    require(kind.dtype != "complex32", f"{name} is complex32; its parts need at least 32 bits")
     require("_e" not in kind.dtype, f"{name} is {kind.dtype}; floats need at least 16 bits")
     return kind
 

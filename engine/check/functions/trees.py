@@ -1,8 +1,9 @@
-"""Values nested in tuples, lists, dicts and dataclasses."""
+"""Values nested in tuples, lists, mappings, dataclasses and JAX's pytrees."""
 
 import copy
 import dataclasses
-from collections.abc import Hashable, Iterator, Mapping
+import sys
+from collections.abc import Hashable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 Path = tuple[Hashable, ...]
@@ -27,9 +28,16 @@ def replaced(tree: Any, values: Mapping[Path, Any], path: Path = ()) -> Any:
         return tree
     if isinstance(tree, tuple | list):
         return getattr(tree, "_make", type(tree))(list(new.values()))
-    twin = copy.copy(tree)
+    if isinstance(tree, dict) or dataclasses.is_dataclass(tree):
+        twin: Any = copy.copy(tree)
+    elif pytree := _pytree(tree):
+        return pytree[1].unflatten(new.values())
+    elif isinstance(tree, MutableMapping):  # a shallow copy may share its store
+        twin = copy.deepcopy(tree, {id(child): child for child in old.values()})
+    else:
+        return type(tree)(new)
     for key, child in new.items():
-        if isinstance(twin, dict):
+        if isinstance(twin, MutableMapping):
             twin[key] = child
         else:
             object.__setattr__(twin, key, child)  # the dataclass may be frozen
@@ -52,4 +60,21 @@ def _children(tree: Any) -> Mapping[Any, Any] | None:
         return dict(enumerate(tree))
     if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
         return {field.name: getattr(tree, field.name, None) for field in dataclasses.fields(tree)}
-    return None
+    if pytree := _pytree(tree):
+        return {_key(entry): child for (entry,), child in pytree[0]}
+    return tree if isinstance(tree, Mapping) else None
+
+
+def _pytree(tree: Any) -> tuple[list[Any], Any] | None:
+    """The children with their keys, and the structure, if JAX knows the type as a container."""
+    util = sys.modules.get("jax.tree_util")
+    if not util or tree is None or util.all_leaves([tree]):
+        return None
+    children, structure = util.tree_flatten_with_path(tree, lambda node: node is not tree)
+    return children, structure
+
+
+def _key(entry: Any) -> Hashable:
+    """Each kind of JAX key holds one name or position."""
+    key: Hashable = getattr(entry, entry.__match_args__[0])
+    return key

@@ -13,6 +13,7 @@ import numpy as np
 from ....kernels.arrays import Array, to_host
 from ..reductions import count, dot, norm, ratio, thinned
 from ..report import Diagnosis, ErrorMap
+from ..weights import random_weights
 from . import directions
 from .confirm import Fault
 from .probe import Comparison, measure, slopes_along
@@ -39,7 +40,7 @@ class _Inquiry:
     """Probes of parts of the one input that holds the witness."""
 
     def __init__(self, fault: Fault, rng: np.random.Generator) -> None:
-        self.fault, self.witness = fault, fault.witness()
+        self.fault, self.witness, self.rng = fault, fault.witness(), rng
         position = self.witness.input
         alone = len(fault.site.positions) == 1
         self.site = fault.site if alone else replace(fault.site, positions=[position])
@@ -63,7 +64,7 @@ class _Inquiry:
             self._dy_mistake()
             or self._transposed(overall)
             or self._assigned()
-            or self._factor([overall, *(wrong or self._halves(members))], members.size)
+            or self._factor([overall, *(wrong or self._halves(members))], members)
         )
         return Diagnosis(share, where, mistake, self._error_map(region))
 
@@ -74,6 +75,13 @@ class _Inquiry:
     def _halves(self, members: Array) -> list[Comparison]:
         """One comparison fits some factor whatever the mistake, so it takes others to show one."""
         return [self._probe(half) for half in self.xp.array_split(members, 2) if half.size]
+
+    def _with_other_signs(self, members: Array) -> Comparison:
+        """Under a dy with a pattern, a dropped term can be in proportion to the gradient."""
+        dy = self.site.point.dy
+        site = self.site.weighted(dy * self.xp.sign(random_weights(self.rng, dy.size, dy)))
+        part = directions.only(directions.uphill(site, self.rng), site, members)
+        return measure(site, part, self.fault.step)
 
     def _is_clean(self, found: Comparison) -> bool:
         """It agrees, and would not have if it held an error like the witness's."""
@@ -138,7 +146,7 @@ class _Inquiry:
             return "contributions are assigned instead of accumulated"
         return None
 
-    def _factor(self, evidence: list[Comparison], elements: int) -> str | None:
+    def _factor(self, evidence: list[Comparison], members: Array) -> str | None:
         clearest = max(evidence, key=lambda found: found.significance)
         if clearest.significance < 3 or not abs(clearest.numeric) > clearest.tolerance:
             return None
@@ -146,7 +154,7 @@ class _Inquiry:
         uncertainty = ratio(clearest.tolerance, abs(clearest.numeric))
         if not all(found.disagrees for found in evidence[1:]):
             return None
-        for found in evidence:
+        for found in *evidence, self._with_other_signs(members):
             slack = (found.tolerance + uncertainty * abs(found.numeric)) * max(1, abs(factor))
             if abs(found.analytic - factor * found.numeric) > slack:
                 return None
@@ -154,7 +162,7 @@ class _Inquiry:
             return "the gradient is left at zero"
         if abs(factor + 1) < max(uncertainty, 1e-6):
             return "the sign is flipped"
-        if elements == 1:  # any wrong number is some multiple of the right one
+        if members.size == 1:  # any wrong number is some multiple of the right one
             return None
         digits = max(2, min(6, round(-math.log10(max(uncertainty, 1e-6)))))
         return f"a constant factor: it is {factor:.{digits + 1}g} times the right gradient"

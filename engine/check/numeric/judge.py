@@ -137,8 +137,8 @@ class Judge:
             max_rel_error=best.rel_error,
             resolution=resolution if best.factor < 1 else None,
             notes=(*_notes(here, best), *notes),
-            unmoved=_region(unmoved, site.arrays, [self.names[k] for k in site.positions]),
-            unweighted=_region(unweighted, point.floats, outputs),
+            unmoved=region(unmoved, site.arrays, [self.names[k] for k in site.positions]),
+            unweighted=region(unweighted, point.floats, outputs),
         )
         return Judgement(report, is_flat=here.is_flat)
 
@@ -189,7 +189,7 @@ def _notes(here: Survey, best: Survey) -> list[str]:
     return []
 
 
-def _region(mask: Array, arrays: Sequence[Array], names: Sequence[str]) -> Region | None:
+def region(mask: Array, arrays: Sequence[Array], names: Sequence[str]) -> Region | None:
     """The box around the marked elements of each array."""
     boxes = []
     for name, array, span in zip(names, arrays, spans(arrays)) if count(mask) else ():

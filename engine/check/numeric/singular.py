@@ -18,6 +18,7 @@ OVERSHOOT = 0.01
 """How far beyond the one-sided slopes curvature and rounding may take a right gradient."""
 CLEARANCE = 300
 """How many steps away a generic point is, so that few of its steps reach back to the kinks."""
+AT_A_KINK = "at a kink, the gradient is not between the two one-sided slopes"
 
 
 def nearby(site: Site, rng: np.random.Generator) -> Site | None:
@@ -84,8 +85,7 @@ def kink_fault(site: Site, rng: np.random.Generator) -> Fault | None:
         parted = site.shifted(offset, DECISIVE * step)
         if parted is None or _slope_if_overshot(parted, element, shorter) is None:
             return None
-    reason = "at a kink, the gradient is not between the two one-sided slopes"
-    return Fault(site, element, float(site.gradient[element[0]]), numeric, step, reason)
+    return Fault(site, element, float(site.gradient[element[0]]), numeric, step, AT_A_KINK)
 
 
 def _slope_if_overshot(site: Site, element: Array, step: float) -> float | None:

@@ -84,7 +84,7 @@ def check_whole(pair: NetPair, plan: Plan, *, joint: bool) -> Check:
         if not joint:
             results_of(pair.forward, inputs, "forward")  # a malformed output is no wrong gradient
         try:
-            contracts = () if joint else CompositeContracts(pair, inputs, seed).tried()
+            contracts = () if joint else CompositeContracts(pair, inputs, seed).tried(plan.options)
             report = gradient_report(pair, inputs, plan, joint=joint).under(contracts)
         except ResultError as error:
             report = malformed_report(error, pair)

@@ -126,7 +126,7 @@ def blaming(subject: object) -> Iterator[None]:
 def _report(pair: OpPair, plain: OpPair | None, inputs: Sequence[Array], plan: Plan) -> Report:
     results_of(pair.forward, inputs, "forward")  # a malformed output is no wrong gradient
     try:
-        contracts = OpContracts(pair, inputs, plan.settings.seed, plain).tried()
+        contracts = OpContracts(pair, inputs, plan.settings.seed, plain).tried(plan.options)
         if pair.wrt:
             return gradient_report(pair, inputs, plan).under(contracts)
     except ResultError as error:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from paddle_netop.engine import InputError, gradcheck
+from paddle_netop.engine import gradcheck
 
 pytestmark = pytest.mark.frameworks
 jax = pytest.importorskip("jax")
@@ -64,8 +64,3 @@ def test_bfloat16_with_a_reference():
     report = gradcheck(tanh(), [x], reference=jnp.tanh)
     assert report and report.inputs[0].dtype == "bfloat16", str(report)
     assert gradcheck(tanh(1.05), [x], reference=jnp.tanh).verdict == "fail"
-
-
-def test_complex_inputs_are_refused_by_name():
-    with pytest.raises(InputError, match="input 0 is complex"):
-        gradcheck(jnp.abs, [normal(3) * 1j])

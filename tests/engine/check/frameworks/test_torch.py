@@ -5,6 +5,7 @@ import copy
 import gradient_cases
 import numpy as np
 import pytest
+from support import custom
 
 from paddle_netop.engine import InputError, gradcheck
 
@@ -16,22 +17,6 @@ nn, F = torch.nn, torch.nn.functional
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
-
-
-def custom(forward, backward):
-    """A Function whose `backward(ctx, *inputs, *dys)` gets the saved inputs."""
-
-    class Custom(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, *inputs):
-            ctx.save_for_backward(*inputs)
-            return forward(*inputs)
-
-        @staticmethod
-        def backward(ctx, *dys):
-            return backward(ctx, *ctx.saved_tensors, *dys)
-
-    return Custom.apply
 
 
 def tanh(factor=1.0):
@@ -229,7 +214,6 @@ def test_an_explicit_backward_gets_tensors():
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda x: x.to(torch.complex64), "input 0 is complex"),
         (lambda x: nn.UninitializedParameter(), "input 0: it is lazy"),
         (lambda x: x.to_sparse(), "input 0: only dense tensors"),
         (lambda x: x.to(torch.float8_e5m2), "input 0 is float8_e5m2"),

@@ -82,10 +82,13 @@ def test_a_broadcast_input_has_a_gradient_for_each_element():
 
 
 @pytest.mark.parametrize("dtype", [ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2])
-def test_a_float8_input_is_refused_and_not_taken_for_a_constant(dtype):
+def test_a_float8_input_passes_through_and_is_refused_if_wanted(dtype):
     x, w = values((3, 2), "f4")
+    pair = lambda x, w: x * w.astype("f4"), lambda x, w, dy: (dy * w.astype("f4"), None)
+    report = gradcheck(pair[0], [x, w.astype(dtype)], pair[1])
+    assert report and "input 1 (passed as it is)" in report.unchecked
     with pytest.raises(InputError, match=r"input 1 is float8.*at least 16 bits"):
-        check(x, w.astype(dtype))
+        gradcheck(pair[0], [x, w.astype(dtype)], pair[1], wrt=1)
 
 
 UNWANTED = {

@@ -7,6 +7,7 @@ import sys
 import tracemalloc
 from collections import namedtuple
 
+import ml_dtypes
 import numpy as np
 import pytest
 from gradient_cases import scaled, tanh_grad
@@ -144,11 +145,21 @@ def test_an_input_keeps_its_order_in_memory():
     assert gradcheck(np.tanh, [normal(4, 5).T], backward).verdict == "fail"
 
 
-def test_complex_tensors_are_refused_by_name():
-    with pytest.raises(InputError, match=r"input 1\['z'\] is complex"):
-        gradcheck(lambda x, more: x, [normal(2), {"z": normal(2) * 1j}], tanh_grad)
-    with pytest.raises(InputError, match="output 1 is complex"):
-        gradcheck(lambda x: (x, x * 1j), [normal(2)], tanh_grad)
+@pytest.mark.parametrize("dtype", ["complex64", "complex128"])
+def test_a_complex_gradient_is_the_slope_along_both_parts(dtype):
+    z = (normal(40) + 1j * normal(40)[::-1]).astype(dtype)
+    report = gradcheck(np.square, [z], lambda z, dy: dy * 2 * z.conj())
+    assert report and (report.inputs[0].dtype, report.inputs[0].shape) == (dtype, (40,))
+    wrong = gradcheck(np.square, [z], lambda z, dy: dy * 2 * z)
+    assert "a conjugate is missing or extra" in wrong.cause
+
+
+def test_real_and_complex_mix():
+    x = normal(16)
+    assert gradcheck(np.fft.fft, [x], lambda x, dy: 16 * np.fft.ifft(dy).real)
+    assert "is complex" in gradcheck(np.fft.fft, [x], lambda x, dy: 16 * np.fft.ifft(dy)).reason
+    assert gradcheck(np.abs, [x + 1j], lambda z, dy: dy * z / abs(z))
+    assert gradcheck(np.abs, [x + 1j], lambda z, dy: dy * z.real / abs(z)).verdict == "fail"
 
 
 def test_the_report_says_what_was_not_checked():
@@ -258,7 +269,7 @@ def test_an_inconclusive_size_is_not_hidden():
         (matrices, 0, "sweep must be at least 1"),
         (matrices, [3], r"\[3\] is not one size for each of rows, columns"),
         (lambda: [], 2, "takes sizes"),
-        (lambda n: [np.ones(n, complex)], [3], "with n=3: input 0 is complex"),
+        (lambda n: [np.ones(n, ml_dtypes.float8_e5m2)], [3], "with n=3: input 0 is float8"),
     ],
 )
 def test_a_bad_sweep_is_refused(inputs, sweep, message):

@@ -92,3 +92,11 @@ def test_one_wrong_element_among_coupled_ones_is_no_constant_factor(seed):
     case = cases["event_times_near_1e9_last_gradient_doubled:wrong"]
     found = gradcheck(case.forward, case.inputs, case.backward, seed).inputs[0]
     assert (199,) in found.witness.indices and found.diagnosis.mistake is None
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_dropped_projection_is_no_constant_factor(seed):
+    cases = {case.name: case for case in structured_cases.load(seed)}
+    case = cases["bfloat16_rms_norm_treats_the_norm_as_constant:wrong"]
+    found = gradcheck(case.forward, case.inputs, case.backward, seed).inputs[0]
+    assert found.verdict == "fail" and found.diagnosis.mistake is None

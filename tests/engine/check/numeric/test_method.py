@@ -89,8 +89,6 @@ def test_malformed_gradients_fail_with_their_own_message(backward, reason):
     ("forward", "inputs", "backward", "message"),
     [
         (np.tanh, [X], None, "need a backward"),
-        (np.tanh, [X + 1j], tanh_grad, "input 0 is complex"),
-        (np.fft.fft, [X], tanh_grad, "output 0 is complex"),
         (np.add, [X, X], lambda a, b, dy: dy, "one gradient per input"),
         (lambda x: None, [X], tanh_grad, "no floating-point output"),
         (np.argmax, [X], tanh_grad, "no floating-point output"),

@@ -1,0 +1,107 @@
+"""Reverse mode: a function's gradients, and then its contracts."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ....kernels.arrays import Array
+from ..closeness import Results
+from ..frameworks.layout import conjugated
+from ..numeric.method import check_arrays
+from ..numeric.subject import Backward
+from ..report import Contract, Diagnosis, InputReport, Report, Verdict
+from .function import Function
+from .function_contracts import FunctionContracts
+from .modes import Inquiry, placed
+from .reference import Comparison
+
+CONJUGATE = "a conjugate is missing or extra, as in another framework's convention"
+
+
+def check_reverse(inquiry: Inquiry) -> Report:
+    function, reference, options = inquiry.function, inquiry.reference, inquiry.options
+    contracts, unchecked = list[Contract](), list[str]()
+    comparison = reference and Comparison(function, reference, inquiry.seed)
+    if comparison:
+        contracts.append(comparison.forward())
+    if comparison and comparison.gradients:
+        reports = comparison.reports(options)
+    else:
+        reports = _with_outputs_off_the_tape(inquiry, by_differences(inquiry))
+        unchecked += ["gradients against the reference"] if comparison else []
+    reports = [_if_unreached(function, k, report) for k, report in zip(function.wrt, reports)]
+
+    verdicts = {report.verdict for report in reports}
+    # Where nothing passed, forward may be random, which would break every contract.
+    is_sound = Verdict.PASS in verdicts and Verdict.FAIL not in verdicts
+    if options.contracts:
+        terms = FunctionContracts(function, inquiry.seed, options)
+        contracts += terms.tried(options) if is_sound else terms.causes(options)
+    unchecked += [] if options.contracts and is_sound else ["contracts"]
+    rows = (placed(function, k, report) for k, report in zip(function.wrt, reports))
+    return replace(Report.of(rows).under(contracts), unchecked=tuple(unchecked))
+
+
+def by_differences(inquiry: Inquiry) -> list[InputReport]:
+    function = inquiry.function
+    reports = _differences(inquiry, function.backward, function.wrt)
+    return [_if_conjugated(inquiry, k, report) for k, report in zip(function.wrt, reports)]
+
+
+def _differences(inquiry: Inquiry, backward: Backward, wrt: Sequence[int]) -> Sequence[InputReport]:
+    function = inquiry.function
+    return check_arrays(
+        function.forward,
+        function.inputs,
+        backward,
+        inquiry.seed,
+        inquiry.options,
+        names=function.names,
+        wrt=wrt,
+        precision=function.carried,
+    ).inputs
+
+
+def _with_outputs_off_the_tape(inquiry: Inquiry, reports: list[InputReport]) -> list[InputReport]:
+    """A detached statistic is ordinary. One that is an input's only way out is a lost gradient."""
+    function = inquiry.function
+    if not (function.off_tape and function.unreached):
+        return reports
+    whole = function.with_every_output()
+    lost = sorted(function.unreached)
+    again = dict(zip(lost, _differences(replace(inquiry, function=whole), whole.backward, lost)))
+    mistake = f"{' or '.join(function.off_tape)} depends on it, but is off the tape"
+    return [
+        _blamed(again[k], mistake) if k in again and again[k].verdict == Verdict.FAIL else report
+        for k, report in zip(function.wrt, reports)
+    ]
+
+
+def _if_conjugated(inquiry: Inquiry, k: int, report: InputReport) -> InputReport:
+    function = inquiry.function
+    kinds = [*(leaf.kind for leaf in function.signature.leaves), *function.output_kinds]
+    count = len(function.inputs)
+    if not (report.witness and any(kind.is_complex for kind in [kinds[k], *kinds[count:]])):
+        return report
+
+    def backward(*arrays: Array) -> Results:
+        dys = (conjugated(a) if t.is_complex else a for a, t in zip(arrays[count:], kinds[count:]))
+        found = function.backward(*arrays[:count], *dys)
+        return [
+            conjugated(g) if t.is_complex and g is not None else g for g, t in zip(found, kinds)
+        ]
+
+    (other,) = _differences(inquiry, backward, [k])
+    return _blamed(report, CONJUGATE) if other.verdict == Verdict.PASS else report
+
+
+def _blamed(report: InputReport, mistake: str) -> InputReport:
+    return replace(report, diagnosis=replace(report.diagnosis or Diagnosis(), mistake=mistake))
+
+
+def _if_unreached(function: Function, k: int, report: InputReport) -> InputReport:
+    if k in function.unreached:
+        report = replace(report, notes=(*report.notes, "its gradient is None, read as zero"))
+    if report.verdict == Verdict.PASS and function.unreached >= set(function.wrt):
+        reason = "no output depends on any input that is checked"
+        report = replace(report, verdict=Verdict.INCONCLUSIVE, reason=reason)
+    return report

@@ -1,0 +1,1 @@
+"""Answers to a test suite's calls of the frameworks' own checkers."""
