@@ -4,7 +4,8 @@
 
 Each operator in `op_db` is tried on one sample, drawn from those whose derivative is finite and not
 zero. An operator is left out of a mode if PyTorch's own test of that mode skips it or expects it
-to fail. `torch.autograd.gradcheck` in fast mode gets the same two questions.
+to fail. `torch.autograd.gradcheck` in fast mode gets the same two questions. An operator that
+fails as it is shows a false alarm or a fault in PyTorch, and has to be looked into.
 """
 
 import argparse
@@ -121,7 +122,7 @@ def outcome(check, function, inputs, mode, seed):
     right, why_not = check(function, inputs, mode, seed)
     wrong, why = check(slipped(function, mode), inputs, mode, seed)
     if right == "fail" or wrong == "pass":
-        return "FALSE ALARM" if right == "fail" else "MISS", why_not
+        return "FAILS AS IT IS" if right == "fail" else "MISS", why_not
     is_decided = (right, wrong) == ("pass", "fail")
     return "both right" if is_decided else "undecided", why_not or why
 

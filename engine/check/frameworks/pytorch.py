@@ -22,7 +22,7 @@ class PyTorch(Taped):
     modes = tuple(Mode)
     lacking = (
         r"(?i)not (\w+ )?(implemented|support)|must (implement|override)|vmap|functorch"
-        r"|cannot access (data pointer|storage)|use_reentrant=True"
+        r"|cannot access (data pointer|storage)|use_reentrant=True|donated buffers"
     )
 
     def is_tensor(self, value: object) -> bool:

@@ -16,6 +16,7 @@ from ..precision import is_float, is_ordinary
 from ..reductions import count
 from ..report import Contract
 from .function import Function
+from .modes import Lacking, lacking_as_such
 
 
 class FunctionContracts(Contracts[Function]):
@@ -80,8 +81,12 @@ class FunctionContracts(Contracts[Function]):
             def backward(*dys: Array) -> Results:
                 return pull(function.dys(dys))
 
-            results_of(backward, self.dys, "backward with the graph retained")
-            return self.change_on_repeating(backward, self.dys)
+            # What `torch.compile` has made may reuse its saved tensors, and says so.
+            with suppress(Lacking):
+                with lacking_as_such(function.adapter):
+                    results_of(backward, self.dys, "backward with the graph retained")
+                return self.change_on_repeating(backward, self.dys)
+        return super().repeated_backward()
 
     def dy_unchanged(self) -> str:
         problem = self._overwritten_dys()

@@ -10,7 +10,7 @@ from ....kernels.arrays import Array, module_of, to_host
 from ....kernels.errors import user_code
 from ..closeness import first_change
 from ..numeric.judge import region
-from ..numeric.method import check_arrays
+from ..numeric.method import EMPTY, check_arrays
 from ..numeric.singular import AT_A_KINK, SAMPLED
 from ..numeric.survey import CHANCE
 from ..precision import is_ordinary
@@ -53,6 +53,8 @@ class _Tangents:
 
     def report_on(self, k: int) -> InputReport:
         x = self.function.inputs[k]
+        if not x.size and any(self.function.inputs[j].size for j in self.function.wrt):
+            return replace(self._blank(k), verdict=Verdict.PASS, notes=(EMPTY,))
         if x.size and not any(count(mask) or not mask.size for mask in self.finite):
             reason = "the tangent of every output is NaN or infinite"
             return replace(self._blank(k), verdict=Verdict.INCONCLUSIVE, reason=reason)

@@ -26,6 +26,7 @@ SAME_OUTPUTS = 8
 """Two runs of one function are this many machine epsilons apart, or else 0.1%, at most."""
 SAME_CODE = 100
 """Results this many machine epsilons from those in float64 come from the same formula."""
+EMPTY = "it has no elements"
 REPEATS = 6
 """Before a failure stands. Two calls of a random forward can agree by luck."""
 
@@ -82,10 +83,7 @@ def _reports(given: Judge, joint: bool) -> list[InputReport]:
         if all(_repeats_itself(point) for _ in range(1 if passed else REPEATS)):
             if joint:
                 return [replace(found[pending[0]], forward_calls=point.subject.calls)]
-            empty = {k: given.blank(k, Verdict.PASS) for k in positions}
-            empty = {
-                k: replace(report, notes=("it has no elements",)) for k, report in empty.items()
-            }
+            empty = {k: replace(given.blank(k, Verdict.PASS), notes=(EMPTY,)) for k in positions}
             return list((empty | found | known).values())
         obstacle = UNREPEATABLE
     return [known.get(k) or given.blank(k, Verdict.INCONCLUSIVE, obstacle) for k in positions]

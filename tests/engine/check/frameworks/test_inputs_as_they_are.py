@@ -99,7 +99,9 @@ def test_a_reentrant_checkpoint(keeps_masks):
 
 def test_a_compiled_module():
     block = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.GELU())
-    assert gradcheck(torch.compile(block, backend="aot_eager"), [torch.randn(3, 4)])
+    compiled, x = torch.compile(block, backend="aot_eager"), torch.randn(3, 4).requires_grad_()
+    compiled(x).sum().backward()  # after which it cannot retain its graph
+    assert gradcheck(compiled, [x], modes="all")
 
 
 def test_an_output_off_the_tape_is_a_fault_if_it_is_an_inputs_only_way_out():
