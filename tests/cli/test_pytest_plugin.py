@@ -44,6 +44,10 @@ def test_a_function_that_ignores_an_argument():
     a, b = x(), x()
     assert not renamed(lambda _, b: sine(2)(a) + b, (a, b), raise_exception=False)
 
+def test_a_nan_stays_a_failure():
+    assert not renamed(lambda x: (x - 1).log(), x(), raise_exception=False)
+    assert not renamed(lambda x: (x - 2).square().sqrt(), x(), raise_exception=False)
+
 def test_a_warning():
     assert renamed(lambda x: x.mul_(1.5).sin(), x())
 """
@@ -95,7 +99,7 @@ def test_modules():
 @pytest.mark.parametrize("flags", [[], ["-n", "2"], ["-p", "torch"]])
 def test_a_pytorch_suite(tmp_path, flags):
     output = run_pytest(tmp_path, TORCH_SUITE, "--paddle-gradcheck", *flags)
-    assert "11 checks: 5 passed, 3 failed, 3 inconclusive and left to the original" in output
+    assert "13 checks: 5 passed, 3 failed, 5 inconclusive and left to the original" in output
     assert "test_a_warning: inputs unchanged: forward overwrites input 0" in output
     coarsest = output.partition("coarsest passes")[2].splitlines()[1]
     assert float(coarsest.split()[0]) > 0 and "test_suite.py::" in coarsest

@@ -21,6 +21,7 @@ from .second import check_second
 from .signature import Signature, name_of, owner, within_reach
 from .tangents import check_forward
 
+NAN_OUTPUTS = "the outputs that are NaN"
 _TRANSFORMS = {Mode.FORWARD: check_forward, Mode.SECOND: check_second, Mode.BATCHED: check_batched}
 _LISTED_IF_SKIPPED = Mode.REVERSE, Mode.SECOND, Mode.FORWARD
 """`vmap` is a transform and no derivative, so a report does not miss it."""
@@ -154,5 +155,7 @@ def _left_out(function: Function) -> Iterator[str]:
     for k, name in enumerate(function.output_names):
         if k not in function.kept:
             yield f"{name} (not differentiable)"
+    if function.returns_nan:
+        yield NAN_OUTPUTS
     if function.all_or_none and len(function.wrt) > 1:
         yield f"wanted subsets ({function.all_or_none} gives all its gradients or none)"

@@ -16,6 +16,7 @@ from ..frameworks.layout import Strides, as_pairs, may_overlap
 from ..frameworks.plain import Call, Kind, Pullback, Tensor
 from ..pair import copies, results_of
 from ..precision import BFLOAT16, SINGLE, Precision
+from ..reductions import count
 from ..weights import random_dys
 from . import trees
 from .placement import require_on
@@ -55,6 +56,7 @@ class Function:
         self._skeleton: Any = None
         self.all_or_none = ""
         """An op of the framework's that cannot be asked for only some of its gradients."""
+        self.returns_nan = False
         marked = self._first_call("the reference" if like else "forward")
         kinds = list(self._outputs.values())
         floats = [k for k, kind in enumerate(kinds) if kind.is_float]
@@ -134,9 +136,8 @@ class Function:
 
     def backward(self, *arrays: Array, wrt: Sequence[int] | None = None) -> Gradients:
         """The gradients, from the inputs and then the dys."""
-        count = len(self.inputs)
-        with self.recorded(arrays[:count], wrt) as (_, pullback):
-            return pullback(self.dys(arrays[count:]))
+        with self.recorded(arrays[: len(self.inputs)], wrt) as (_, pullback):
+            return pullback(self.dys(arrays[len(self.inputs) :]))
 
     def dys(self, arrays: Sequence[Array]) -> list[Tensor]:
         cotangents = map(self.adapter.cotangent, arrays, self.output_kinds)
@@ -195,7 +196,8 @@ class Function:
             outputs = self.evaluate(call, tensors)
             for (path, kind), y in zip(self._outputs.items(), outputs):
                 if kind.is_float:
-                    require_on(self._device, {_output_name(path): self.adapter.array(y)})
+                    require_on(self._device, {_output_name(path): (array := self.adapter.array(y))})
+                    self.returns_nan |= bool(count(array != array))
             self.all_or_none = self.adapter.all_or_none(outputs) if self.is_automatic else ""
             return [k for k, y in enumerate(outputs) if self.adapter.is_marked(y)]
 

@@ -67,10 +67,7 @@ def _questions(
 
 
 def _covered(call: Mapping[str, Any], ruling: Ruling) -> Ruling:
-    """What is a warning or a remark here can be a failure there."""
-    asked = "partial dy", *([OVER_DYS] if call["check_batched_grad"] else [])
-    gaps = [what for what in (*ruling.warnings, *ruling.unchecked) if what.startswith(asked)]
-    return ruling.left_to_original(gaps[0]) if gaps else ruling
+    return ruling.covering("partial dy", *([OVER_DYS] if call["check_batched_grad"] else []))
 
 
 def _outputs_on_copies(

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from ....kernels.errors import printable
+from ..functions.check import NAN_OUTPUTS
 from ..report import Report, Verdict
 
 Question = tuple[str, Callable[[], Report]]
@@ -26,6 +27,11 @@ class Ruling:
         is_pass = self.verdict == Verdict.PASS
         return replace(self, verdict=Verdict.INCONCLUSIVE, reason=reason) if is_pass else self
 
+    def covering(self, *asked: str) -> "Ruling":
+        """What is a warning or a remark here can be a failure there."""
+        gaps = [what for what in (*self.warnings, *self.unchecked) if what.startswith(asked)]
+        return self.left_to_original(f"not covered: {gaps[0]}") if gaps else self
+
 
 def ruling_on(questions: Iterable[Question]) -> Ruling:
     """The first failure, or else the first doubt, or else a pass."""
@@ -39,10 +45,11 @@ def ruling_on(questions: Iterable[Question]) -> Ruling:
     except Exception as error:  # the original raises what the suite expects
         doubts.append(printable(str(error).partition("\n")[0]) or type(error).__name__)
     rows = [row for report in reports for row in report.inputs]
-    return Ruling(
+    ruling = Ruling(
         Verdict.INCONCLUSIVE if doubts else Verdict.PASS,
         doubts[0] if doubts else "",
         max((row.resolution.norm for row in rows if row.resolution), default=0.0),
         [f"{c.name}: {c.problem}" for report in reports for c in report.contracts if c.problem],
         [what for report in reports for what in report.unchecked],
     )
+    return ruling.covering(NAN_OUTPUTS, "finite gradient")
