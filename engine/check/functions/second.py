@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from ..closeness import largest
 from ..frameworks.plain import Tensor
 from ..pair import results_of
-from ..report import Report
+from ..report import InputReport, Report, Verdict
 from ..weights import random_dys
 from .function import Function
 from .modes import Inquiry, placed
@@ -22,10 +23,26 @@ def check_second(inquiry: Inquiry) -> Report:
         comparison = Comparison(gradient, _gradient_of(reference, dys, gradient), inquiry.seed)
         reports = comparison.reports(inquiry.options)
     else:
-        reports = by_differences(replace(inquiry, function=gradient))
+        found = by_differences(replace(inquiry, function=gradient))
+        reports = [_unless_rounding(gradient, k, report) for k, report in zip(gradient.wrt, found)]
         unchecked += ["second derivatives against the reference"] if reference else []
     rows = (placed(gradient, k, report) for k, report in zip(gradient.wrt, reports))
     return replace(Report.of(rows), unchecked=tuple(unchecked))
+
+
+def _unless_rounding(gradient: Function, k: int, report: InputReport) -> InputReport:
+    """A gradient whose terms cancel, as a saturated softmax's do, is all rounding."""
+    if not (witness := report.witness):
+        return report
+    outputs = results_of(gradient.forward, gradient.inputs, "backward")
+    rounding = gradient.precision.eps**0.75 * max(map(largest, outputs))
+    if (
+        not (abs(witness.analytic) + abs(witness.numeric)) * (largest(gradient.inputs[k]) or 1)
+        < rounding
+    ):
+        return report
+    reason = "it differs from finite differences only within the gradients' rounding"
+    return InputReport(report.name, report.shape, report.dtype, Verdict.INCONCLUSIVE, reason)
 
 
 def _dy_leaves(function: Function, seed: int) -> list[Leaf]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ....kernels.arrays import Array, to_host
-from ..reductions import count, norm, quantile, ratio, thinned
+from ..reductions import count, dot, norm, quantile, ratio, thinned
 from ..report import Witness
 from . import directions
 from .ladder import LONGEST, PAST_ROUNDING, RUNG, longer, natural_step, second_opinion, shorter
@@ -150,7 +150,8 @@ def _redrawn(
     distance, everything = max(distance, min(OUTLIER * found.noise, PAST_ROUNDING)), site
     if level < PAST_ROUNDING:  # it may be the rounding of any input to a narrower type
         distance = max(distance, min(OUTLIER * abs(found.residual) / found.size, PAST_ROUNDING))
-        everything = replace(site, positions=[*site.positions, *others])
+        if not _sit_on_a_jump(site, part, found, others, rng):
+            everything = replace(site, positions=[*site.positions, *others])
     sizes = everything.size.copy()
     sizes[: site.x.size] = xp.where(direction != 0, abs(direction), directions.room(site))
     for _ in range(MOST_ROUNDS):
@@ -178,6 +179,19 @@ def _redrawn(
             distance = max(distance / RUNG, JITTER * found.step)
         elif there.bound < abs(found.residual) / MARGIN:  # the slope jumps, and backward with it
             yield nearby, there
+
+
+def _sit_on_a_jump(
+    site: Site, part: Array, found: Comparison, others: Sequence[int], rng: np.random.Generator
+) -> bool:
+    """Whether the least move of other inputs makes it another problem, as a label's does."""
+    if not others:
+        return False
+    rest = replace(site, positions=others)
+    signs = site.xp.asarray(rng.choice([-1.0, 1.0], rest.x.size))
+    moved = rest.shifted(rest.size * signs, 2 * site.point.precision.eps)
+    slopes = moved and slopes_along(replace(site, point=moved.point), part, found.step)
+    return not slopes or abs(dot(found.dy, slopes.value) - found.numeric) > DECISIVE * found.bound
 
 
 def _unless_staircase(fault: Fault, direction: Array) -> Fault:

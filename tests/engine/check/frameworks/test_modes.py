@@ -159,3 +159,12 @@ def test_jax_does_not(conjugates):
 
 def test_paddle_complex():
     assert gradcheck(lambda z: z * z, [paddle.to_tensor(normal(4, dtype="complex128"))])
+
+
+def test_the_second_derivative_of_saturated_attention_does_not_fail():
+    def attention(q, k, v):
+        return (60 * q @ k.T).softmax(-1) @ v
+
+    torch.manual_seed(1)
+    inputs = list(3 * torch.randn(3, 3, 2, dtype=torch.float64))
+    assert gradcheck(attention, inputs, modes="second").verdict != "fail"

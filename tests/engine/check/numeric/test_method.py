@@ -244,3 +244,17 @@ def test_many_stairs_in_bfloat16_are_no_slope():
     assert check_arrays(
         lambda x: [np.ceil(bf16(x))], [x], lambda x, dy: [0 * x], precision=BFLOAT16
     )
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_label_on_a_jump_does_not_excuse_another_inputs_fault(seed):
+    labels = np.sign(X)
+
+    def forward(scale, labels):
+        return scale * (X + 0.1 * (labels == 1))
+
+    def backward(scale, labels, dy):
+        return (dy * (X + 0.101 * (labels == 1))).sum(keepdims=True), 0 * labels
+
+    report = gradcheck(forward, [np.ones((1, 1)), labels], backward, seed)
+    assert report.inputs[0].verdict == "fail"
