@@ -18,8 +18,7 @@ from ..engine.check.operators.draws import check_drawn, drawn_cases
 from ..engine.check.operators.fitting import requested_cases
 from ..engine.check.operators.network import NetCheck
 from ..engine.check.operators.operator import Plan
-from ..engine.check.options import ALL_MODES, CONTRACTS, Options
-from ..engine.check.report import Mode
+from ..engine.check.options import Options
 from ..engine.io.feedfile import read_feeds
 from ..engine.io.files import require_writable_folder
 from ..engine.io.jsonfile import parse_json
@@ -30,11 +29,14 @@ from ..kernels.errors import InputError, located, require
 from . import options
 from .compare import Devices, compare_option, run_comparison
 from .entry import Command, execute
+from .gradcheck_options import function_options, verdict_options
 from .gradcheck_output import WORDS, Output, reporting
+from .gradcheck_script import script_command
 from .terminal import Terminal
 
 _EXAMPLES = """\b
 Examples:
+  paddle-gradcheck script train.py -- --batch-size 8
   paddle-gradcheck op prelu
   paddle-gradcheck net lenet --feed batch.npz
   paddle-gradcheck fn my_function.py
@@ -82,6 +84,9 @@ def command() -> None:
     """Check gradients against finite differences. There is no step or tolerance to tune."""
 
 
+command.add_command(script_command)
+
+
 def _parse_attrs(
     _context: click.Context, _param: click.Parameter, entries: Sequence[str]
 ) -> dict[str, Any]:
@@ -103,28 +108,6 @@ def _complete_operator(
     return [CompletionItem(name) for name in registry.registered() if name.startswith(start)]
 
 
-_verdict_options = options.stacked(
-    click.option(
-        "--require",
-        "resolution",
-        type=click.FloatRange(0, min_open=True),
-        metavar="1e-3",
-        help="A pass that could not have seen this relative error, in norm, is inconclusive.",
-    ),
-    click.option(
-        "--accept",
-        type=click.FloatRange(0, 1, max_open=True),
-        metavar="1e-2",
-        help="A relative error that you know of and allow. No verdict needs it.",
-    ),
-    click.option(
-        "--waive",
-        type=click.Choice(CONTRACTS),
-        multiple=True,
-        metavar="CONTRACT",
-        help="Skip a contract, such as 'repeated backward'. Repeatable.",
-    ),
-)
 _sweep_option = functools.partial(
     click.option, "--sweep", type=click.IntRange(0), default=0, metavar="N"
 )
@@ -134,7 +117,7 @@ _operator_options = options.stacked(
         is_flag=True,
         help="Also check each fast kernel that applies, and compare it with the plain one.",
     ),
-    _verdict_options,
+    verdict_options,
     options.output_option(
         "--repro",
         trial=require_writable_folder,
@@ -244,22 +227,13 @@ def net_command(
     for note in steps.notes:
         terminal.note(note)
     checks = _collect(terminal, iter(steps), len(steps))
-    return replace(output, of_net=True).conclude(checks, output.save_failures(checks, plan, repro))
+    return replace(output, layout="net").conclude(checks, output.save_failures(checks, plan, repro))
 
 
 @command.command("fn", epilog=_FN_EXAMPLES, short_help="Check a Python function.")
 @click.argument("file", type=click.Path(path_type=Path, readable=False), metavar="FILE.py")
-@click.option("--seed", type=click.IntRange(0), default=0, metavar="N", help="Seed of the probes.")
 @_sweep_option(help="Check N drawn sizes, and shrink a failure. `inputs` must be a function.")
-@click.option(
-    "--mode",
-    "modes",
-    type=click.Choice([*map(str, Mode), ALL_MODES]),
-    multiple=True,
-    help="The derivative to check; by default, reverse. Repeatable.",
-)
-@click.option("--strict", is_flag=True, help="Fail on the contracts that only warn, too.")
-@_verdict_options
+@function_options
 @reporting
 @options.common
 def fn_command(

@@ -14,8 +14,8 @@ from ..engine.check.operators.operator import Plan
 from ..engine.check.report import Verdict
 from ..engine.check.repro import save_evidence
 from . import options
-from .entry import CHECK_FAILED, INCONCLUSIVE, SUCCESS
-from .gradcheck_view import show_checks, show_verdict
+from .entry import BAD_INPUT, CHECK_FAILED, INCONCLUSIVE, SUCCESS
+from .gradcheck_view import Layout, show_checks, show_verdict
 from .terminal import Terminal, command_text
 
 WORDS = "paddle-gradcheck.words"
@@ -31,20 +31,24 @@ class Output:
     plugins: Sequence[Path]
     junit: Path | None
     verbose: bool
-    of_net: bool = False
+    layout: Layout = "plain"
 
-    def conclude(self, checks: Sequence[Check], replays: Mapping[int, str]) -> int:
-        """Report, and give the exit status."""
+    def conclude(self, checks: Sequence[Check], replays: Mapping[int, str], error: str = "") -> int:
+        """Report, and give the exit status. `error` is what cut the checks short."""
         verdict, command = verdict_on(checks), command_text([_PROGRAM, *self.words])
+        if error:
+            verdict = Verdict.worst([verdict, Verdict.INCONCLUSIVE])
+            self.terminal.error(error)
         if self.junit:
-            save_junit(self.junit, command, checks)
+            save_junit(self.junit, command, checks, error)
         if self.terminal.wants_json:
             entries = [_entry(check, replays.get(k)) for k, check in enumerate(checks)]
-            self.terminal.json({"verdict": verdict, "command": command, "checks": entries})
+            document = {"verdict": verdict, "command": command, "checks": entries}
+            self.terminal.json(document | ({"errors": [error]} if error else {}))
         else:
-            show_checks(self.terminal, checks, replays, of_net=self.of_net, verbose=self.verbose)
+            show_checks(self.terminal, checks, replays, layout=self.layout, verbose=self.verbose)
             show_verdict(self.terminal, verdict, checks, next(iter(replays.values()), command))
-        return _STATUS[verdict]
+        return BAD_INPUT if error else _STATUS[verdict]
 
     def save_failures(
         self, checks: Sequence[Check], plan: Plan, folder: Path | None
@@ -54,9 +58,7 @@ class Output:
         for position, check in enumerate(checks):
             if folder and check.evidence:
                 label = f"{position + 1} {check.type} {check.name}"
-                # A path that starts with a dash would read as an option.
-                place = folder.absolute() if str(folder).startswith("-") else folder
-                network, feed = save_evidence(check.evidence, place, label)
+                network, feed = save_evidence(check.evidence, as_argument(folder), label)
                 words = ["net", network, "--feed", feed, *self._flags(check, plan)]
                 replays[position] = command_text([_PROGRAM, *words])
         return replays
@@ -74,6 +76,11 @@ class Output:
         pairs += (("--waive", name) for name in plan.options.waived)
         flags: list[object] = [word for flag, value in pairs if value for word in (flag, value)]
         return [*flags, "--variants"] if plan.variants and check.fast else flags
+
+
+def as_argument(folder: Path) -> Path:
+    """A path that starts with a dash would read as an option."""
+    return folder.absolute() if str(folder).startswith("-") else folder
 
 
 def reporting(callback: options.Callback) -> options.Callback:
@@ -99,6 +106,7 @@ def _entry(check: Check, replay: str | None) -> dict[str, Any]:
         "verdict": check.verdict,
         "reason": check.report.reason,
         "cause": check.report.cause,
+        "calls": check.calls,
         "attrs": dict(check.attrs),
         "kernel": "fast" if check.fast else "plain",
         "inputs": [{**asdict(row), "variable": check.variables.get(row.name)} for row in inputs],

@@ -4,6 +4,7 @@ import json
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Literal
 
 from rich.console import Group, RenderableType
 from rich.padding import Padding
@@ -14,6 +15,7 @@ from ..engine.check.findings import FUNCTION, Check, verdict_on
 from ..engine.check.report import ErrorMap, InputReport, Resolution, Verdict
 from .terminal import Terminal, shape_text, table, text
 
+Layout = Literal["plain", "net", "script"]
 _MAX_LISTED = 24
 _MAX_EXPLAINED = 5
 _STYLES: dict[str, str] = {
@@ -33,16 +35,21 @@ def show_checks(
     checks: Sequence[Check],
     replays: Mapping[int, str],
     *,
-    of_net: bool,
+    layout: Layout,
     verbose: bool,
 ) -> None:
+    by_variable = layout != "plain"
     if failed := next((check for check in checks if check.failed), None):
         cause = _heading(failed) + text(f": {failed.report.cause}")
         terminal.out.print(cause, soft_wrap=True)  # one line, to be pasted
         terminal.line("")
-    listed = verbose or len(checks) <= _MAX_LISTED
-    if listed:
-        terminal.show(Group(*_rows(checks, terminal.out.width, of_net, verbose)))
+    listed = verbose or len(checks) <= _MAX_LISTED or layout == "script"
+    if layout == "script" and checks:
+        for line in _functions(checks, remarks=not verbose):
+            terminal.out.print(line, soft_wrap=True)  # a place stays whole, for an editor to open
+        terminal.line("")
+    if verbose or (listed and layout != "script"):
+        terminal.show(Group(*_rows(checks, terminal.out.width, by_variable, verbose)))
         terminal.line("")
 
     troubled = [
@@ -51,7 +58,7 @@ def show_checks(
     troubled.sort(key=lambda k: not checks[k].failed)
     explained = troubled if verbose else troubled[:_MAX_EXPLAINED]
     for position in explained:
-        terminal.show(Group(*_explanation(checks[position], of_net)))
+        terminal.show(Group(*_explanation(checks[position], by_variable)))
         if position in replays:
             terminal.line(f"  replay: {replays[position]}")
         terminal.line("")
@@ -122,12 +129,12 @@ def _resolution(resolutions: Sequence[Resolution | None]) -> str:
 
 
 def _rows(
-    checks: Sequence[Check], width: int, of_net: bool, verbose: bool
+    checks: Sequence[Check], width: int, by_variable: bool, verbose: bool
 ) -> Iterator[RenderableType]:
     """Titles span the columns, so each check is a grid of its own, all of the same widths."""
 
     def name(check: Check, row: InputReport) -> Text:
-        return text(check.variables.get(row.name, row.label) if of_net else row.label)
+        return text(check.variables.get(row.name, row.label) if by_variable else row.label)
 
     rows = [(check, row) for check in checks for row in check.report.inputs]
     shapes = 2 + max([5, *(len(_shape(check, row)) for check, row in rows)])
@@ -160,14 +167,40 @@ def _rows(
         yield from (_indented(text(note, "dim")) for note in check.notes)
 
 
-def _explanation(check: Check, of_net: bool) -> Iterator[RenderableType]:
+def _functions(checks: Sequence[Check], remarks: bool) -> Iterator[Text]:
+    header = "function", "defined at", "called from", "calls", "verdict", "resolution"
+    rows = [[text(title, "bold") for title in header]]
+    for check in checks:
+        resolution = _resolution(
+            [row.resolution for row in check.report.inputs] * (not check.failed)
+        )
+        cells = map(text, [check.place, check.name or "-", f"{check.calls:,}"])
+        rows.append(
+            [text(check.type, "bold cyan"), *cells, _verdict(check.verdict), text(resolution)]
+        )
+    widths = [max(cell.cell_len for cell in column) for column in zip(*rows)]
+    for shown, row in zip([None, *checks], rows):
+        line = Text("  ").join(
+            cell + " " * (size - cell.cell_len) for cell, size in zip(row, widths)
+        )
+        line.rstrip()
+        yield line
+        if shown and remarks and shown.verdict in (Verdict.PASS, Verdict.SKIPPED):
+            omissions = (each for x in shown.report.inputs for each in x.omissions())
+            yield from (text(f"  {warning}", "yellow") for warning in shown.warnings)
+            yield from (text(f"  {note}", "dim") for note in (*omissions, *shown.notes))
+
+
+def _explanation(check: Check, by_variable: bool) -> Iterator[RenderableType]:
     yield _heading(check)
+    for culprit in check.report.culprits:
+        yield _indented(text(f"at fault: {culprit}"))
     if not (check.report.inputs or check.broken):
         yield _indented(text(check.report.reason))
     for row in check.report.inputs:
         if row.verdict == Verdict.PASS:
             continue
-        variable = check.variables.get(row.name, row.name) if of_net else row.name
+        variable = check.variables.get(row.name, row.name) if by_variable else row.name
         name = row.label if variable == row.name else f"{row.name} = {variable}"
         yield _indented(text(name, "bold") + text(f" ({_shape(check, row)}): {row.reason}"))
         facts = [

@@ -15,8 +15,6 @@ from typing import Any, NamedTuple
 
 import pytest
 
-from .takeover import taken_over
-
 _NAME = "paddle-gradcheck"
 _CHECKERS = (
     ("torch.autograd.gradcheck", "gradcheck", "pytorch"),
@@ -49,6 +47,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def pytest_configure(config: pytest.Config) -> None:
     if config.getoption(f"--{_NAME}"):
+        from .takeover import taken_over
+
         config.pluginmanager.register(run := _Run(), f"{_NAME}-run")
         config.add_cleanup((stack := ExitStack()).close)
         for module, name, suite in _CHECKERS:

@@ -2,6 +2,7 @@
 
 from ..kernels.errors import InputError
 from .check.entry import assert_gradients, gradcheck
+from .check.watch.watching import watch
 from .graph.assignment import single_assignment
 from .graph.backward import backward, grad_op
 from .graph.descriptions import create_op
@@ -25,4 +26,5 @@ __all__ = [
     "load_network",
     "run",
     "single_assignment",
+    "watch",
 ]

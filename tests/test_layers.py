@@ -17,6 +17,7 @@ LAYERS = [
     "engine.check.frameworks",
     "engine.check.functions",
     "engine.check.operators",
+    "engine.check.watch",
     "engine.check.entry",
     "engine.check.suites",
     "engine",  # only its __init__

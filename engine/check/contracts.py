@@ -4,7 +4,7 @@ Each contract is a method that says how it was broken, or returns an empty strin
 """
 
 import itertools
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property, partial
 from typing import Generic, TypeVar
 
@@ -26,8 +26,6 @@ class Contracts(Generic[P]):
 
     eps = 0.0
     """For a pair that may round more coarsely than its results' type."""
-    warnings: Collection[str] = ()
-    """The contracts that fail only a strict check."""
 
     def __init__(self, pair: P, inputs: Sequence[Array], seed: int) -> None:
         self.pair, self.inputs = pair, inputs
@@ -57,11 +55,15 @@ class Contracts(Generic[P]):
                 problem = term()
             except UserCodeError as error:  # the ordinary call has worked
                 problem = str(error)
-            is_warning = bool(problem) and name in self.warnings and not options.strict
+            is_warning = bool(problem) and self.only_warns(name, problem) and not options.strict
             found[name] = Contract(name, problem, is_warning)
             if found[name].fails:
                 break
         return tuple(found.values())
+
+    def only_warns(self, name: str, problem: str) -> bool:
+        """Whether this breach fails only a strict check."""
+        return False
 
     def repeated_backward(self) -> str:
         return self.change_on_repeating(self.pair.backward, self.arguments)

@@ -6,10 +6,10 @@ from typing import Any, ParamSpec
 
 from ...kernels import errors
 from ...kernels.errors import InputError, UserCodeError
-from .functions.check import FunctionCheck
 from .functions.sizes import check_sizes
 from .options import Choice, Names, Options, Reference, Sweep, UserFunction
 from .report import Report
+from .watch.blame import ModelCheck
 
 Arguments = ParamSpec("Arguments")
 
@@ -71,7 +71,7 @@ def gradcheck(
         strict=strict,
         waive=waive,
     )
-    check = FunctionCheck(forward, backward, seed, options)
+    check = ModelCheck(forward, backward, seed, options)
     if callable(inputs):
         return check_sizes(check.run, inputs, sweep, seed)
     errors.require(sweep is None, "a sweep needs inputs to be a function of sizes")

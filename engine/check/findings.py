@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ...kernels.arrays import Array
+from ...kernels.errors import printable
 from ..graph.network import Network
 from .report import Contract, Report, Verdict
 
@@ -26,7 +27,7 @@ class Check:
 
     type: str
     name: str
-    """Which one: a sample, an op's name or its first output, or a file."""
+    """Which one: a sample, an op's name or its first output, a file, or a function's caller."""
     report: Report
     attrs: Mapping[str, Any] = field(default_factory=dict)
     """Those that are not at their defaults."""
@@ -37,6 +38,13 @@ class Check:
     notes: tuple[str, ...] = ()
     evidence: Evidence | None = None
     """Kept for a failure only."""
+    calls: int | None = None
+    """How often a script differentiated the function."""
+
+    @property
+    def culprit(self) -> str:
+        caller = f", in {self.name}" if self.name else ""
+        return printable(f"{self.type} ({self.place}){caller}")
 
     @property
     def verdict(self) -> Verdict:

@@ -7,13 +7,16 @@ from xml.etree import ElementTree
 from ...kernels.errors import printable
 from ..io.files import replacing
 from .findings import Check
-from .report import Verdict
+from .report import Report, Verdict
 
 _TAGS = {Verdict.FAIL: "failure", Verdict.INCONCLUSIVE: "error", Verdict.SKIPPED: "skipped"}
 """An inconclusive check is an error, and not skipped, so that CI does not take it for a pass."""
 
 
-def save_junit(path: Path, title: str, checks: Sequence[Check]) -> None:
+def save_junit(path: Path, title: str, checks: Sequence[Check], error: str = "") -> None:
+    """A run that was cut short by `error`, or checked nothing, gets a case that says so."""
+    if problem := error or ("" if checks else "nothing was checked"):
+        checks = [*checks, Check("run", title, Report(Verdict.INCONCLUSIVE, (), problem))]
     root = ElementTree.Element("testsuites")
     suite = ElementTree.SubElement(root, "testsuite", name=printable(title), tests=str(len(checks)))
     for check in checks:

@@ -49,26 +49,26 @@ class Options:
         accept = self.accept
         errors.require(accept is None or 0 <= accept < 1, f"accept must be in [0, 1), not {accept}")
         errors.require(self.strict in (True, False), "strict must be True or False")
-        errors.require(_listed(self.modes), "modes must name at least one")
+        errors.require(listed(self.modes), "modes must name at least one")
         for kind, names, known in (
             ("mode", self.modes, (*Mode, ALL_MODES)),
             ("contract", self.waive, CONTRACTS),
         ):
-            for name in _listed(names):
+            for name in listed(names):
                 if name not in known:
                     raise errors.InputError(errors.unknown(kind, str(name), map(str, known)))
 
     @property
     def asked_modes(self) -> list[Mode]:
-        asked = _listed(self.modes)
+        asked = listed(self.modes)
         return [mode for mode in Mode if mode in asked or ALL_MODES in asked]
 
     def insists_on(self, mode: Mode) -> bool:
-        return mode in _listed(self.modes)
+        return mode in listed(self.modes)
 
     @property
     def waived(self) -> Sequence[str]:
-        return _listed(self.waive)
+        return listed(self.waive)
 
     def applied_to(self, report: InputReport) -> InputReport:
         """A pass says what it accepted, and is no pass if it is coarser than required."""
@@ -84,5 +84,5 @@ class Options:
         return report
 
 
-def _listed(names: Names) -> Sequence[str]:
+def listed(names: Names) -> Sequence[str]:
     return [names] if isinstance(names, str) else list(names)

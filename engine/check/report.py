@@ -1,12 +1,15 @@
 """What a check found, as plain data."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import ClassVar
 
 Index = tuple[int, ...]
+MOST_ROWS = 8
+"""A failing report on more inputs prints only the first failures."""
 
 
 class Verdict(StrEnum):
@@ -215,6 +218,17 @@ class Trial:
 
 
 @dataclass(frozen=True)
+class Culprit:
+    """A hand-written derivative inside a model, which fails on its own."""
+
+    label: str
+    report: "Report"
+
+    def __str__(self) -> str:
+        return f"{self.label}: {self.report.cause}"
+
+
+@dataclass(frozen=True)
 class Report:
     """The result of checking a function, an operator or a net. True only on a pass."""
 
@@ -227,6 +241,7 @@ class Report:
     unchecked: tuple[str, ...] = ()
     sweep: tuple[Trial, ...] = ()
     """The sizes that ran. The rest of the report is on the last of them."""
+    culprits: tuple[Culprit, ...] = ()
 
     @classmethod
     def of(cls, inputs: Iterable[InputReport], forward_calls: int = 0) -> "Report":
@@ -249,7 +264,8 @@ class Report:
     @property
     def cause(self) -> str:
         """Why it failed, in one line for a bug report; empty if it did not."""
-        causes = [f"{c.name}: {c.problem}" for c in self.contracts if c.fails]
+        causes = [*map(str, self.culprits)]
+        causes += (f"{c.name}: {c.problem}" for c in self.contracts if c.fails)
         causes += (report.cause for report in _deciding(self.inputs, Verdict.FAIL))
         size = f" (with {self.sweep[-1]})" if self.sweep else ""
         return " ".join(causes[0].split()) + size if causes else ""
@@ -265,7 +281,14 @@ class Report:
         return self.verdict == Verdict.PASS
 
     def __str__(self) -> str:
-        body = map(str, self.inputs) if self.inputs else [self.reason]
+        shown = self.inputs
+        if self.verdict == Verdict.FAIL and len(shown) > MOST_ROWS:
+            shown = tuple(_deciding(shown, Verdict.FAIL)[: MOST_ROWS // 2])
+        body = [f"also at fault: {culprit}" for culprit in self.culprits[1:]]
+        body += map(str, shown) if self.inputs else [self.reason]
+        if len(shown) < len(self.inputs):
+            counts = Counter(row.verdict for row in self.inputs)
+            body.append(f"of all inputs: {', '.join(f'{n} {v}' for v, n in counts.items())}")
         lines = [str(contract) for contract in self.contracts if contract.problem]
         if held := [contract.name for contract in self.contracts if not contract.problem]:
             lines.append(f"held: {', '.join(held)}")

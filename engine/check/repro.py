@@ -10,13 +10,18 @@ from .findings import Evidence
 
 
 def save_evidence(evidence: Evidence, folder: Path, label: str) -> tuple[Path, Path]:
-    """Gives the network file and its feed. Nothing in `label` can lead out of the folder."""
+    """Gives the network file and its feed."""
+    stem = stem_in(folder, label)
+    network, feed = stem.with_suffix(".json"), stem.with_suffix(".npz")
+    save_tensors(feed, evidence.values)
+    save_network(evidence.network, network)
+    return network, feed
+
+
+def stem_in(folder: Path, label: str) -> Path:
+    """Makes the folder. Nothing in `label` can lead out of it."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"{folder}: cannot be made: {error.strerror}") from None
-    stem = re.sub(r"\W+", "_", label, flags=re.ASCII)[:100]
-    network, feed = folder / f"{stem}.json", folder / f"{stem}.npz"
-    save_tensors(feed, evidence.values)
-    save_network(evidence.network, network)
-    return network, feed
+    return folder / re.sub(r"\W+", "_", label, flags=re.ASCII)[:100]

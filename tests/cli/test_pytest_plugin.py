@@ -85,11 +85,12 @@ def run_pytest(folder, source, *flags):
 
 @pytest.mark.parametrize("flags", [[], ["--paddle-gradcheck"]])
 def test_nothing_heavy_is_imported_until_a_checker_is_called(tmp_path, flags):
-    source = """
+    heavy = {"numba", "click", "torch", "jax", *([] if flags else ["numpy"])}
+    source = f"""
 import sys
 def test_modules():
     assert "paddle_netop.cli.pytest_plugin" in sys.modules
-    assert not {"numpy", "numba", "click", "torch", "jax"} & set(sys.modules)
+    assert not {heavy} & set(sys.modules)
 """
     output = run_pytest(tmp_path, source, *flags)
     assert ("0 checks" in output) == bool(flags)

@@ -15,7 +15,7 @@ from .taped import HAS_CUPY
 
 
 class Jax(Adapter):
-    name = "JAX"
+    name, package = "JAX", "jax"
     differentiates = conjugates = True
     passes_views = has_strides = overwrites = False
     modes = tuple(Mode)

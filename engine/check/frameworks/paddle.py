@@ -26,9 +26,10 @@ _ALL_OR_NONE = {
 
 
 class Paddle(Taped):
-    name, library, module_type = "Paddle", paddle, paddle.nn.Layer
+    name, package, library, module_type = "Paddle", "paddle", paddle, paddle.nn.Layer
     passes_views = has_strides = False  # a PyLayer gets contiguous copies
     modes = Mode.REVERSE, Mode.SECOND
+    refuses_subsets = "backward function should return None"
     lacking = r"(?i)doesn't have any grad ?op|not (\w+ )?(implemented|support)"
 
     def is_tensor(self, value: object) -> bool:

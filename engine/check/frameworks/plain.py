@@ -56,8 +56,10 @@ class Adapter:
     """Whether a function can write to its inputs."""
     conjugates = False
     """Whether a complex gradient is ∂/∂re − i·∂/∂im, and not ∂/∂re + i·∂/∂im."""
-    name = "NumPy"
+    name, package = "NumPy", "numpy"
     modes: Sequence[Mode] = (Mode.REVERSE,)
+    refuses_subsets: str | None = None
+    """The framework's message to a backward that gives a gradient which is not wanted."""
     lacking = ""
     """A pattern for the framework's messages about a derivative that a function does not have."""
 
@@ -123,6 +125,14 @@ class Adapter:
 
     def is_parameter(self, tensor: Tensor) -> bool:
         return False
+
+    def is_plain(self, tensor: Tensor) -> bool:
+        """Whether a new tensor with its values can stand in for it."""
+        return not self.is_parameter(tensor)
+
+    def gradients_kept(self) -> AbstractContextManager[Any]:
+        """Undo what a backward of the function's own accumulates in a module."""
+        return nullcontext()
 
     def members(self, value: object) -> dict[str, Tensor]:
         """The parameters and buffers by name, if `value` is a module."""

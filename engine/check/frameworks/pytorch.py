@@ -1,7 +1,7 @@
 """The adapter for PyTorch."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
@@ -14,11 +14,11 @@ from ..report import Mode
 from .layout import Strides, extent
 from .plain import Call, Kind, Tensor
 from .taped import HAS_CUPY, Keep, Taped
-from .torch_graph import accumulated, is_reentrant, nodes_behind
+from .torch_graph import accumulated, grads_set_aside, is_reentrant, nodes_behind
 
 
 class PyTorch(Taped):
-    name, library, module_type = "PyTorch", torch, torch.nn.Module
+    name, package, library, module_type = "PyTorch", "torch", torch, torch.nn.Module
     modes = tuple(Mode)
     lacking = (
         r"(?i)not (\w+ )?(implemented|support)|must (implement|override)|vmap|functorch"
@@ -83,6 +83,12 @@ class PyTorch(Taped):
 
     def is_parameter(self, tensor: Tensor) -> bool:
         return isinstance(tensor, torch.nn.Parameter)
+
+    def is_plain(self, tensor: Tensor) -> bool:
+        return type(tensor) is torch.Tensor
+
+    def gradients_kept(self) -> AbstractContextManager[Any]:
+        return grads_set_aside()
 
     def submodules(self, module: Any) -> Iterable[Any]:
         return list(module.modules())

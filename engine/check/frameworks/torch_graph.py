@@ -1,10 +1,12 @@
 """PyTorch's recorded graph, and a backward for the graphs that `autograd.grad` cannot run."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 from unittest import mock
 
 import torch
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from .plain import Tensor
 
@@ -27,11 +29,19 @@ def is_reentrant(outputs: Sequence[Tensor]) -> bool:
 def accumulated(
     outputs: Sequence[Tensor], inputs: Sequence[Tensor], dys: Sequence[Tensor], retain: bool
 ) -> list[Tensor | None]:
-    """The gradients by way of `backward()`. Every `.grad` that it fills is put back."""
-    held: dict[Tensor, Tensor | None] = {}
+    """The gradients by way of `backward()`."""
+    with grads_set_aside(inputs):
+        torch.autograd.backward(outputs, dys, retain_graph=retain)
+        return [tensor.grad for tensor in inputs]
+
+
+@contextmanager
+def grads_set_aside(leaves: Iterable[Tensor] = ()) -> Iterator[None]:
+    """Their `.grad`s, and every other that a `backward()` fills, start empty and are put back."""
+    held = WeakTensorKeyDictionary()  # each probe makes leaves of its own
     backward = torch.autograd.backward
 
-    def set_aside(leaves: Iterator[Tensor]) -> None:
+    def set_aside(leaves: Iterable[Tensor]) -> None:
         for leaf in leaves:
             if leaf not in held:
                 held[leaf], leaf.grad = leaf.grad, None
@@ -43,10 +53,9 @@ def accumulated(
         backward(tensors, *args, **kwargs)
 
     try:
-        set_aside(iter(inputs))
+        set_aside(leaves)
         with mock.patch.object(torch.autograd, "backward", guarded):
-            guarded(outputs, dys, retain_graph=retain)
-        return [tensor.grad for tensor in inputs]
+            yield
     finally:
         for leaf, gradient in held.items():
             leaf.grad = gradient

@@ -10,7 +10,7 @@ import numpy as np
 from ....kernels.arrays import module_of
 from ....kernels.errors import InputError, located, printable, require, user_code
 from ..options import Options, UserFunction
-from ..report import Mode, Report
+from ..report import Mode, Report, Verdict
 from . import trees
 from .batched import check_batched
 from .function import Function
@@ -33,6 +33,8 @@ class FunctionCheck:
     backward: UserFunction | None
     seed: int
     options: Options
+    needs_tape: bool = False
+    """Whether a function that marks no output as differentiable is skipped, not held to zero."""
 
     def run(self, inputs: Any) -> Report:
         automatic = self.backward is None
@@ -57,7 +59,10 @@ class FunctionCheck:
                 np.errstate(all="ignore"),
                 warnings.catch_warnings(action="ignore"),
             ):
-                return self._report(Function(self.forward, self.backward, signature, wrt, restore))
+                function = Function(self.forward, self.backward, signature, wrt, restore)
+                if self.needs_tape and function.is_off_the_tape:
+                    return Report(Verdict.SKIPPED, (), "no output is differentiable")
+                return self.report_on(function)
         finally:
             restore()
 
@@ -90,7 +95,7 @@ class FunctionCheck:
         )
         return positional
 
-    def _report(self, function: Function) -> Report:
+    def report_on(self, function: Function) -> Report:
         inquiry = Inquiry(function, self._reference(function), self.seed, self.options)
         parts, lacked = [], []
         for mode in self.options.asked_modes:

@@ -63,6 +63,7 @@ class Function:
         require(floats, "forward returns no floating-point output")
         # With no output on the tape, the gradient is zero, and that claim gets checked.
         tracked = [k for k in floats if k in marked or every_output]  # Paddle marks even indices
+        self.is_off_the_tape = self.adapter.always_records and not tracked
         own = (tracked or floats) if self.is_automatic else range(len(kinds))
         if like:
             counts = f"{len(kinds)} tensors, and forward {len(like.output_names)}"

@@ -18,10 +18,11 @@ from ..report import Contract
 from .function import Function
 from .modes import Lacking, lacking_as_such
 
+_UNWANTED = "backward raises once an input is frozen, unless it gives None for that one"
+_WARNINGS = "finite gradient", "inputs unchanged", "input layout", "partial dy"
+
 
 class FunctionContracts(Contracts[Function]):
-    warnings = "finite gradient", "inputs unchanged", "input layout", "partial dy"
-
     def __init__(self, function: Function, seed: int, options: Options) -> None:
         super().__init__(function, function.inputs, seed)
         declared = options.overwrites_dy
@@ -48,6 +49,9 @@ class FunctionContracts(Contracts[Function]):
             yield "input layout", self.input_layout
         if function.is_automatic:
             yield "partial dy", self.partial_dy
+
+    def only_warns(self, name: str, problem: str) -> bool:
+        return name in _WARNINGS or problem == _UNWANTED  # which is loud, and no wrong result
 
     def causes(self, options: Options) -> list[Contract]:
         """The broken ones that can explain a gradient which did not pass."""
@@ -91,6 +95,14 @@ class FunctionContracts(Contracts[Function]):
     def dy_unchanged(self) -> str:
         problem = self._overwritten_dys()
         return problem and f"{problem}; if that is meant, declare it with overwrites_dy=True"
+
+    def wanted_subsets(self) -> str:
+        try:
+            return super().wanted_subsets()
+        except UserCodeError as error:
+            if (refusal := self.pair.adapter.refuses_subsets) and refusal in str(error):
+                return _UNWANTED
+            raise
 
     def same_forward(self) -> str:
         """A `custom_vjp` has two forwards, and training runs the one that is not probed."""

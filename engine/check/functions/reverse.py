@@ -41,13 +41,25 @@ def check_reverse(inquiry: Inquiry) -> Report:
     return replace(Report.of(rows).under(contracts), unchecked=tuple(unchecked))
 
 
+def first_failure(inquiry: Inquiry) -> Report | None:
+    """From moving all inputs together, in a number of calls that does not grow with theirs."""
+    function = inquiry.function
+    row = _differences(inquiry, function.backward, function.wrt, joint=True)[0]
+    if not (row.verdict == Verdict.FAIL and row.witness):
+        return None
+    report = Report.of([placed(function, row.witness.input, row)], function.calls)
+    return replace(report, unchecked=("each other input on its own", "contracts"))
+
+
 def by_differences(inquiry: Inquiry) -> list[InputReport]:
     function = inquiry.function
     reports = _differences(inquiry, function.backward, function.wrt)
     return [_if_conjugated(inquiry, k, report) for k, report in zip(function.wrt, reports)]
 
 
-def _differences(inquiry: Inquiry, backward: Backward, wrt: Sequence[int]) -> Sequence[InputReport]:
+def _differences(
+    inquiry: Inquiry, backward: Backward, wrt: Sequence[int], joint: bool = False
+) -> Sequence[InputReport]:
     function = inquiry.function
     return check_arrays(
         function.forward,
@@ -58,6 +70,7 @@ def _differences(inquiry: Inquiry, backward: Backward, wrt: Sequence[int]) -> Se
         names=function.names,
         wrt=wrt,
         precision=function.carried,
+        joint=joint,
     ).inputs
 
 

@@ -1,0 +1,89 @@
+"""Running a user's script as Python would."""
+
+import atexit
+import os
+import runpy
+import sys
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout, suppress
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import IO
+
+from ..kernels.errors import is_ours, printable, require
+
+
+@dataclass(frozen=True)
+class Script:
+    target: str
+    is_module: bool
+    arguments: Sequence[str]
+
+    @property
+    def words(self) -> list[str]:
+        return ["-m", self.target] if self.is_module else [self.target]
+
+    @contextmanager
+    def surroundings(self) -> Iterator[None]:
+        """Its functions may import and open files when they are checked, too."""
+        argv, path, folder = sys.argv, list(sys.path), Path.cwd()
+        sys.argv = [self.target, *self.arguments]
+        sys.path.insert(0, str(folder if self.is_module else Path(self.target).resolve().parent))
+        try:
+            if self.is_module:
+                package = self.target.partition(".")[0]
+                require(package and find_spec(package), f"{self.target}: no such module")
+            else:
+                require(Path(self.target).exists(), f"{self.target}: no such file")
+            yield
+        finally:
+            sys.argv, sys.path[:] = argv, path
+            os.chdir(folder)
+
+    def run(self) -> str:
+        """How it failed, after its traceback has been shown; empty if it did not."""
+        try:
+            if self.is_module:
+                runpy.run_module(self.target, run_name="__main__", alter_sys=True)
+            else:
+                runpy.run_path(str(Path(self.target).absolute()), run_name="__main__")
+        except SystemExit as end:
+            return f"{self.target} exited with {end.code!r}" if end.code else ""
+        except Exception as error:
+            trace = traceback.TracebackException.from_exception(error)
+            trace.stack[:] = [frame for frame in trace.stack if not _is_scaffolding(frame.filename)]
+            for line in "".join(trace.format()).splitlines():
+                print(printable(line), file=sys.stderr)
+            return f"{self.target} raised {type(error).__name__}: {error}"
+        return ""
+
+
+@contextmanager
+def printing_to(stream: IO[str], results: IO[str]) -> Iterator[None]:
+    """Away from `results`, this holds for compiled code, child processes and exit handlers too."""
+    kept = None
+    if stream is not results and _is_descriptor(results, 1):
+        results.flush()
+        kept = os.dup(1)
+        os.dup2(2, 1)
+    try:
+        with redirect_stdout(stream):
+            yield
+    finally:
+        if kept is not None:
+            results.flush()
+            os.dup2(kept, 1)
+            os.close(kept)
+            atexit.register(os.dup2, 2, 1)  # the last to be registered runs first
+
+
+def _is_descriptor(stream: IO[str], number: int) -> bool:
+    with suppress(OSError, ValueError):
+        return stream.fileno() == number
+    return False
+
+
+def _is_scaffolding(filename: str) -> bool:
+    return is_ours(filename) or filename == runpy.run_path.__code__.co_filename

@@ -1,0 +1,1 @@
+"""Finds the hand-written derivatives in running code, and checks each alone."""

@@ -1,0 +1,54 @@
+"""When a whole model fails, which of its hand-written derivatives is at fault."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from ....kernels.errors import UserCodeError
+from ..functions.check import FunctionCheck
+from ..functions.function import Function
+from ..functions.modes import Inquiry
+from ..functions.reverse import first_failure
+from ..pair import results_of
+from ..report import Culprit, Mode, Report, Verdict
+from ..weights import random_dys
+from .hooks import finish_pending_calls, hooked
+from .recorder import Recorder
+from .verdicts import Examiner
+
+FEW_INPUTS = 3
+"""With more, or with a module, checking the parts first costs less than failing on each input."""
+
+
+class ModelCheck(FunctionCheck):
+    """The verdict is always on the whole, since a part may be right only in its place."""
+
+    def report_on(self, function: Function) -> Report:
+        if not function.is_automatic or self.options.reference is not None:
+            return super().report_on(function)
+        is_model = len(function.wrt) > FEW_INPUTS or any(x.lent for x in function.signature.leaves)
+        culprits = self._culprits(function) if is_model else ()
+        if culprits and Mode.REVERSE in self.options.asked_modes:
+            inquiry = Inquiry(function, None, self.seed, self.options)
+            if (failure := first_failure(inquiry)) is not None:
+                return replace(failure, culprits=culprits)
+        report = super().report_on(function)
+        if not any(row.verdict == Verdict.FAIL for row in report.inputs):
+            return report
+        return replace(report, culprits=culprits if is_model else self._culprits(function))
+
+    def _culprits(self, function: Function) -> tuple[Culprit, ...]:
+        recorder, adapter = Recorder(), function.adapter
+        options = replace(self.options, contracts=False, require=None, sweep=None)
+        dys = random_dys(results_of(function.forward, function.inputs, "forward"), self.seed)
+        with hooked(recorder, adapter.package):
+            try:
+                results_of(function.backward, [*function.inputs, *dys], "backward")
+                finish_pending_calls()
+            except UserCodeError:  # the check itself says so, or does not need reverse mode
+                return ()
+            findings = Examiner(recorder, self.seed, options, Path.cwd(), True).findings()
+        return tuple(
+            Culprit(found.check.culprit, found.check.report)
+            for found in findings
+            if found.check.failed
+        )

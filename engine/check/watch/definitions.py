@@ -1,0 +1,96 @@
+"""Where a hand-written derivative is defined, and who calls it."""
+
+import inspect
+import linecache
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from functools import partial
+from pathlib import Path
+from types import CodeType, FrameType
+from typing import Any
+
+from ....kernels.errors import is_ours
+
+
+@dataclass(frozen=True)
+class Definition:
+    name: str
+    file: str
+    line: int
+    parameters: Sequence[str] = field(default=(), compare=False)
+    aliases: Sequence[str] = field(default=(), compare=False)
+
+    @classmethod
+    def of_function(cls, function: Any, *aliases: str) -> "Definition":
+        while isinstance(function := inspect.unwrap(function), partial):
+            function = function.func
+        if not (code := _code_of(function)):
+            return cls.of_class(type(function))
+        qualified = f"{function.__module__}.{function.__qualname__}"
+        place = code.co_filename, code.co_firstlineno
+        return cls(function.__name__, *place, _parameters(code), (qualified, *aliases))
+
+    @classmethod
+    def of_class(cls, kind: Any) -> "Definition":
+        forward = _code_of(getattr(kind, "forward", None))
+        names = _parameters(forward) if forward else ()
+        has_context = "setup_context" not in vars(kind)
+        qualified = f"{kind.__module__}.{kind.__qualname__}"
+        return cls(kind.__name__, *_class_place(kind), names[has_context:], (qualified,))
+
+    def matches(self, patterns: Iterable[str]) -> bool:
+        return any(fnmatchcase(name, p) for p in patterns for name in (self.name, *self.aliases))
+
+    def is_within(self, package: Any) -> bool:
+        """Or within this one, whose own helpers are no user's."""
+        return is_ours(self.file) or Path(self.file).is_relative_to(package.__path__[0])
+
+    def place(self, folder: Path) -> str:
+        file = Path(self.file)
+        return f"{file.relative_to(folder) if file.is_relative_to(folder) else file}:{self.line}"
+
+
+def callers() -> Iterator[FrameType]:
+    """From the innermost out, without our own."""
+    frame = inspect.currentframe()
+    while frame:
+        if not is_ours(frame.f_code.co_filename):
+            yield frame
+        frame = frame.f_back
+
+
+def calling_function(package: Any) -> str:
+    """The innermost one that is not the framework's."""
+    codes = (frame.f_code for frame in callers())
+    outside = (code for code in codes if not code.co_filename.startswith(package.__path__[0]))
+    return next((code.co_qualname for code in outside), "")
+
+
+def calling_module(module_type: Any, paths: Callable[[Any], Iterable[tuple[str, Any]]]) -> str:
+    """The path of the innermost running module, from the outermost one that holds it."""
+    owners = (f.f_locals.get("self") for f in callers() if "self" in f.f_code.co_varnames)
+    modules = [owner for owner in owners if isinstance(owner, module_type)]
+    found = (path for root in modules[::-1] for path, part in paths(root) if part is modules[0])
+    return next(filter(None, found), type(modules[0]).__name__) if modules else ""
+
+
+def _class_place(kind: type) -> tuple[str, int]:
+    """`inspect` would take the first class of that name in the file, and none in a notebook."""
+    methods = (code for base in kind.__mro__ for code in map(_code_of, vars(base).values()) if code)
+    if not (code := next(methods, None)):
+        return kind.__module__, 0
+    start = re.compile(rf"\s*class {re.escape(kind.__name__)}\b")
+    lines = enumerate(linecache.getlines(code.co_filename), 1)
+    found = [number for number, line in lines if start.match(line)]
+    above = [number for number in found if number < code.co_firstlineno]
+    return code.co_filename, [code.co_firstlineno, *found, *above][-1]
+
+
+def _code_of(function: Any) -> CodeType | None:
+    return getattr(inspect.unwrap(function), "__code__", None) if callable(function) else None
+
+
+def _parameters(code: CodeType) -> tuple[str, ...]:
+    return code.co_varnames[: code.co_argcount]

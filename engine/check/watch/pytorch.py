@@ -1,0 +1,144 @@
+"""Hooks for `torch.autograd.Function`, and for `custom_op`, which generates one."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import lru_cache, partial
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch._C import _functorch
+from torch.autograd.function import _SingleLevelFunction
+
+from ..frameworks.plain import Tensor
+from ..frameworks.pytorch import PyTorch
+from ..functions import trees
+from .calls import Call, Callee
+from .definitions import Definition, callers, calling_function, calling_module
+from .hooks import counted
+from .imports import once_imported, patched
+from .recorder import Recorder, Stop
+
+COMPILED = "torch.compile hides its tensors; run the script with TORCH_COMPILE_DISABLE=1"
+_GENERATED = "GeneratedBackwardFor_"
+_ADAPTER = PyTorch()
+Autocast = tuple[tuple[str, Any], ...]
+
+
+@contextmanager
+def hooks(recorder: Recorder) -> Iterator[None]:
+    watcher, module = _Watcher(recorder), torch.autograd.function
+    # `Function.apply` may be bound already, as in `swiglu = SwiGLU.apply`, but it ends up here.
+    below = vars(_SingleLevelFunction).get("apply") or vars(torch._C._FunctionBase)["apply"]
+    transformed = module.custom_function_call
+
+    def apply(kind: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.is_grad_enabled():
+            watcher.notice(kind, args, kwargs)
+        return below.__get__(None, kind)(*args, **kwargs)
+
+    def apply_transformed(kind: Any, /, *args: Any, **kwargs: Any) -> Any:
+        watcher.notice_transformed(kind, args, kwargs)
+        return transformed(kind, *args, **kwargs)
+
+    @contextmanager
+    def under_dynamo(dynamo: ModuleType) -> Iterator[None]:
+        variable = dynamo.variables.misc.AutogradFunctionVariable
+        trace = variable.call_apply
+
+        def call_apply(self: Any, *args: Any, **kwargs: Any) -> Any:
+            result = trace(self, *args, **kwargs)
+            watcher.miss(self.fn_cls)
+            return result
+
+        dynamo.eval_frame.skip_code(apply.__code__)
+        with (
+            patched(watcher, "notice", dynamo.disable(watcher.notice)),
+            patched(variable, "call_apply", call_apply),
+        ):
+            yield
+
+    backward = counted(recorder, torch.autograd._engine_run_backward)
+    with (
+        patched(_SingleLevelFunction, "apply", classmethod(apply)),
+        patched(module, "custom_function_call", apply_transformed),
+        patched(torch.autograd, "_engine_run_backward", backward),
+        once_imported("torch._dynamo", under_dynamo),
+    ):
+        yield
+
+
+class _Watcher:
+    def __init__(self, recorder: Recorder) -> None:
+        self.recorder = recorder
+        self._definition = lru_cache(1024)(_definition)
+
+    def notice(self, kind: Any, args: Any, kwargs: Any, marked: Any = None) -> None:
+        if not (definition := self._definition(kind)):
+            return
+        function = kind.apply
+        if kind.__name__.startswith(_GENERATED):
+            given = next(f for f in callers() if f.f_code.co_name == "autograd_impl").f_locals
+            function, args, kwargs = given["op"], given["args"], given["keyword_only_args"]
+        if torch._guards.detect_fake_mode() or torch.compiler.is_compiling():
+            self.recorder.miss(definition, COMPILED)
+            return
+        autocast = _autocast()
+        callee = Callee(definition, _ADAPTER, partial(_under, autocast, function), (kind, autocast))
+        if self.recorder.notice(Call(callee, (args, kwargs), _caller, marked)):
+            raise Stop
+
+    def notice_transformed(self, kind: Any, args: Any, kwargs: Any) -> None:
+        """Under `torch.func`, tensors come wrapped, once for each transform."""
+        tensors = {p: x for p, x in trees.leaves((args, kwargs)) if isinstance(x, torch.Tensor)}
+        with torch._C._DisableFuncTorch():
+            found = {path: _unwrapped(x) for path, x in tensors.items()}
+            args, kwargs = trees.replaced((args, kwargs), {p: x for p, (x, _) in found.items()})
+            self.notice(kind, args, kwargs, [p for p, (_, is_marked) in found.items() if is_marked])
+
+    def miss(self, kind: Any) -> None:
+        if torch.is_grad_enabled() and (definition := self._definition(kind)):
+            self.recorder.miss(definition, COMPILED)
+
+
+def _definition(kind: Any) -> Definition | None:
+    """None for PyTorch's own."""
+    if not kind.__name__.startswith(_GENERATED):
+        definition = Definition.of_class(kind)
+    else:
+        found = inspect.getclosurevars(kind.backward).nonlocals
+        if "orig_backward" in found:  # it takes or returns lists
+            found = inspect.getclosurevars(found["orig_backward"]).nonlocals
+        info = found["info"]
+        if not info._backward_fn:
+            return None
+        function = getattr(info, "_init_fn", info._backward_fn)
+        definition = Definition.of_function(function, found["op"].name())
+    return None if definition.is_within(torch) else definition
+
+
+def _unwrapped(tensor: Tensor) -> tuple[Tensor, bool]:
+    """Of a batch, the first example. Also whether any level differentiates it."""
+    if not _functorch.is_functorch_wrapped_tensor(tensor):
+        return tensor, tensor.requires_grad
+    inner, is_marked = _unwrapped(_functorch.get_unwrapped(tensor))
+    if _functorch.is_batchedtensor(tensor):
+        inner = inner.select(_functorch.maybe_get_bdim(tensor), 0)
+    return inner, is_marked or tensor.requires_grad
+
+
+def _autocast() -> Autocast:
+    enabled = filter(torch.is_autocast_enabled, ("cpu", "cuda", "mps", "xpu"))
+    return tuple((device, torch.get_autocast_dtype(device)) for device in enabled)
+
+
+def _under(autocast: Autocast, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with ExitStack() as stack:
+        for device, dtype in autocast:
+            stack.enter_context(torch.autocast(device, dtype))
+        return function(*args, **kwargs)
+
+
+def _caller() -> str:
+    return calling_module(torch.nn.Module, torch.nn.Module.named_modules) or calling_function(torch)

@@ -1,0 +1,83 @@
+"""A failing call as a file. The script runs only until it has the function, and then stops."""
+
+import json
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ....kernels.arrays import Array
+from ....kernels.errors import InputError, located, require
+from ...io.feedfile import read_tensors
+from ...io.files import save_tensors
+from ..functions.signature import name_of
+from ..repro import stem_in
+from .calls import Snapshot
+
+FORMAT = 1
+_DESCRIPTION = "call"
+_PLAIN = bool, int, float, str
+
+
+def save_call(snapshot: Snapshot, folder: Path, label: str) -> Path:
+    settings = snapshot.settings.items()
+    description = {
+        "format": FORMAT,
+        "function": snapshot.callee.definition.name,
+        "caller": snapshot.caller,
+        "form": _form(snapshot),
+        "strides": {name_of(path): x.strides for path, x in snapshot.tensors.items()},
+        "settings": {name_of(path): x for path, x in settings if type(x) in _PLAIN},
+    }
+    arrays = {name_of(path): x.array for path, x in snapshot.tensors.items()}
+    arrays[_DESCRIPTION] = np.frombuffer(json.dumps(description).encode(), np.uint8)
+    save_tensors(path := stem_in(folder, label).with_suffix(".npz"), arrays)
+    return path
+
+
+@dataclass(frozen=True)
+class SavedCall:
+    function: str
+    caller: str
+    form: list[list[str]]
+    strides: dict[str, list[int] | None]
+    settings: dict[str, Any]
+    arrays: dict[str, Array]
+
+    @classmethod
+    def read(cls, path: Path) -> "SavedCall":
+        arrays = read_tensors(path)
+        with located(path):
+            try:
+                description = json.loads(arrays.pop(_DESCRIPTION).tobytes())
+                version = description.pop("format")
+                require(version == FORMAT, f"it has format {version}, and this reads {FORMAT}")
+                saved = cls(**description, arrays=arrays)
+                require(saved.strides.keys() == arrays.keys(), "a tensor is missing from it")
+            except (KeyError, TypeError, AttributeError, json.JSONDecodeError, UnicodeError):
+                raise InputError("it is no call that `script --repro` saved") from None
+        return saved
+
+    def fits(self, live: Snapshot) -> bool:
+        return live.callee.definition.name == self.function and _form(live) == self.form
+
+    def placed_in(self, live: Snapshot) -> Snapshot:
+        """The live call lends the function, the devices, and arguments that no file can hold."""
+        twins = {}
+        for path, x in live.tensors.items():
+            array, strides = self.arrays[name_of(path)], self.strides[name_of(path)]
+            twins[x] = replace(x, array=array, strides=tuple(strides) if strides else None)
+        return replace(
+            live,
+            caller=self.caller,
+            tensors={path: twins[x] for path, x in live.tensors.items()},
+            settings={p: self.settings.get(name_of(p), x) for p, x in live.settings.items()},
+        )
+
+
+def _form(snapshot: Snapshot) -> list[list[str]]:
+    """What two calls must share for the values of one to fit the other."""
+    tensors = ([name_of(path), x.kind.dtype] for path, x in snapshot.tensors.items())
+    settings = ([name_of(path), type(x).__name__] for path, x in snapshot.settings.items())
+    return [*tensors, *settings, list(map(name_of, snapshot.marked))]
