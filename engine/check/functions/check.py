@@ -10,7 +10,7 @@ import numpy as np
 from ....kernels.arrays import module_of
 from ....kernels.errors import InputError, located, printable, require, user_code
 from ..options import Options, UserFunction
-from ..report import Mode, Report, Verdict
+from ..report import Mode, Report
 from . import trees
 from .batched import check_batched
 from .function import Function
@@ -33,8 +33,6 @@ class FunctionCheck:
     backward: UserFunction | None
     seed: int
     options: Options
-    needs_tape: bool = False
-    """Whether a function that marks no output as differentiable is skipped, not held to zero."""
 
     def run(self, inputs: Any) -> Report:
         automatic = self.backward is None
@@ -60,8 +58,6 @@ class FunctionCheck:
                 warnings.catch_warnings(action="ignore"),
             ):
                 function = Function(self.forward, self.backward, signature, wrt, restore)
-                if self.needs_tape and function.is_off_the_tape:
-                    return Report(Verdict.SKIPPED, (), "no output is differentiable")
                 return self.report_on(function)
         finally:
             restore()

@@ -11,7 +11,7 @@ import numpy as np
 
 from ....kernels.arrays import Array, module_of
 from ....kernels.devices import device_of
-from ....kernels.errors import require, user_code
+from ....kernels.errors import InputError, require, user_code
 from ..frameworks.layout import Strides, as_pairs, may_overlap
 from ..frameworks.plain import Call, Kind, Pullback, Tensor
 from ..pair import copies, results_of
@@ -23,6 +23,10 @@ from .placement import require_on
 from .signature import Leaf, Signature, checked_kind
 
 Gradients = list[Array | None]
+
+
+class NoFloatOutput(InputError):
+    pass
 
 
 class Function:
@@ -60,7 +64,8 @@ class Function:
         marked = self._first_call("the reference" if like else "forward")
         kinds = list(self._outputs.values())
         floats = [k for k, kind in enumerate(kinds) if kind.is_float]
-        require(floats, "forward returns no floating-point output")
+        if not floats:
+            raise NoFloatOutput("forward returns no floating-point output")
         # With no output on the tape, the gradient is zero, and that claim gets checked.
         tracked = [k for k in floats if k in marked or every_output]  # Paddle marks even indices
         self.is_off_the_tape = self.adapter.always_records and not tracked

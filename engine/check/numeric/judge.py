@@ -13,7 +13,7 @@ from ..report import InputReport, Region, Verdict
 from . import directions
 from .confirm import Fault
 from .diagnosis import diagnose
-from .ladder import natural_step
+from .ladder import LONGEST, natural_step
 from .probe import SHARP
 from .singular import kink_fault, nearby
 from .subject import Point, Site, spans
@@ -79,7 +79,8 @@ class Judge:
         if fault := kink_fault(here.site, here.rng):
             return Judgement(self._failure(fault), fault)
         # Afresh, since kinks here may have been taken for rounding.
-        if (site := nearby(self._site([position]), here.rng)) is None:
+        start = self._with_others_moved(here) if here.is_backward_rough else self
+        if (site := nearby(start._site([position]), here.rng)) is None:
             return replace(self._conclude(here, here), is_smooth=False)
         there = self._survey(site, stream=1)
         for draw in directions.relative, directions.level, directions.tied:
@@ -109,6 +110,15 @@ class Judge:
         survey = self._survey(self._site(positions))
         survey.scan(directions.tied)
         return self._failure(survey.fault) if survey.fault else None
+
+    def _with_others_moved(self, survey: Survey) -> "Judge":
+        """Forgetting a weight near 1 looks like rounding it, until the weight moves away."""
+        if not survey.others:
+            return self
+        rest = self._site(survey.others)
+        shares = rest.xp.asarray(survey.rng.uniform(-1, 1, rest.x.size))
+        moved = rest.shifted(rest.size * shares, LONGEST)
+        return replace(self, point=moved.point) if moved else self
 
     def _site(self, positions: Sequence[int]) -> Site:
         backward_error = max(FINEST, 2 * self.shipped.eps)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ....kernels.arrays import Array
-from ..reductions import norm, ratio
+from ..reductions import norm
 from .probe import DECISIVE, MOST_NOISE, SHARP, Comparison, compare, measure, slopes_along
 from .subject import Site
 
@@ -23,6 +23,8 @@ ROUNDED_SLOPE = 0.25
 """Stairs that give a slope to within this at a long step may be a smooth function, rounded."""
 CANCELLATION = 256
 """What is left when terms of ordinary size cancel, in machine epsilons."""
+STEEP_CANCELLATION = 16 * CANCELLATION
+"""The same for terms that were divided by √1e-5, as in a normalisation of a single value."""
 NOT_ROUNDING = 1e3
 """Roughness of this many machine epsilons has some other cause than the type's own rounding."""
 
@@ -96,11 +98,11 @@ def is_flat(site: Site, found: Comparison) -> bool:
     if has_slope and found.relative_tolerance < 1 / DECISIVE:
         return False
     eps = max(point.precision.eps, site.shipped.eps)
-    rounding = min(CANCELLATION * eps, MOST_NOISE) * norm(found.dy)
-    if (
-        not found.is_constant
-    ):  # where nothing moves, the outputs may be what is left of larger terms
-        rounding *= min(1, ratio(norm(found.dy * point.y), norm(found.dy)))
+    if found.is_constant:  # the outputs may be what is left of far larger terms
+        rounding = min(STEEP_CANCELLATION * eps, MOST_NOISE) * norm(found.dy)
+    else:
+        height = min(norm(found.dy), norm(found.dy * point.y))
+        rounding = min(CANCELLATION * eps, MOST_NOISE) * height
     return max(found.analytic_norm, abs(found.numeric) * found.step / LONGEST) < rounding
 
 

@@ -25,7 +25,7 @@ from .ladder import (
     shorter,
     walk,
 )
-from .probe import MARGIN, SHARP, Comparison, compare, slopes_along
+from .probe import DECISIVE, MARGIN, SHARP, Comparison, compare, slopes_along
 from .singular import non_finite_fault
 from .subject import Site
 
@@ -78,6 +78,8 @@ class Survey:
         self.is_staircase = False
         """The gradient is zero and some outputs jumped. Sums of many jumps look like a slope."""
         self.is_smooth = not site.non_finite.size
+        self.is_backward_rough = False
+        """A clear mismatch on smooth outputs did not repeat, as rounding in backward would not."""
         self.unweighted = site.xp.zeros(site.point.y.size, bool)
         """The outputs that `norm` does not cover."""
         self._step, self._enough = step or natural_step(site), 0.0
@@ -244,6 +246,7 @@ class Survey:
                 self.fault = outcome
             elif isinstance(outcome, Dismissed):
                 self.is_smooth = False
+                self.is_backward_rough |= found.significance > DECISIVE and not found.rough
                 if site.backward_error < outcome.backward_error * HEADROOM < 1:
                     # A fault may still stand out above the rounding.
                     site = replace(site, backward_error=HEADROOM * outcome.backward_error)

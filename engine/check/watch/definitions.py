@@ -72,8 +72,13 @@ def calling_module(module_type: Any, paths: Callable[[Any], Iterable[tuple[str, 
     """The path of the innermost running module, from the outermost one that holds it."""
     owners = (f.f_locals.get("self") for f in callers() if "self" in f.f_code.co_varnames)
     modules = [owner for owner in owners if isinstance(owner, module_type)]
-    found = (path for root in modules[::-1] for path, part in paths(root) if part is modules[0])
-    return next(filter(None, found), type(modules[0]).__name__) if modules else ""
+    for root in reversed(modules):
+        for path, part in paths(root):
+            if part is modules[0]:  # a bare index, or no path at all, needs the class
+                return (
+                    path if path[:1].isidentifier() else f"{type(root).__name__}.{path}".rstrip(".")
+                )
+    return ""
 
 
 def _class_place(kind: type) -> tuple[str, int]:

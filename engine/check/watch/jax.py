@@ -36,6 +36,8 @@ class _OnDefaultDevice(Jax):
 
 
 _ADAPTER = _OnDefaultDevice()
+_TRACED_FOR = jax.make_user_context()
+"""Part of the key of `jit`'s cache, so that traces with and without the hooks stay apart."""
 
 
 @contextmanager
@@ -69,12 +71,9 @@ def hooks(recorder: Recorder) -> Iterator[None]:
         patched(jax.custom_vjp, "__call__", watched(jax.custom_vjp.__call__)),
         patched(jax.custom_jvp, "__call__", watched(jax.custom_jvp.__call__)),
         patched(VJP, "__call__", counted_pull),
+        _TRACED_FOR(object()),
     ):
-        jax.clear_caches()  # of what was traced without the hooks
-        try:
-            yield
-        finally:
-            jax.clear_caches()
+        yield
 
 
 def _tapped(custom: Any, definition: Definition, given: Any, notice: Callable[[Call], None]) -> Any:

@@ -13,6 +13,7 @@ from ....kernels.errors import InputError, UserCodeError, printable, user_code
 from ..findings import Check
 from ..functions import trees
 from ..functions.check import FunctionCheck
+from ..functions.function import Function, NoFloatOutput
 from ..functions.signature import Signature, name_of
 from ..options import Options
 from ..report import Report, Verdict
@@ -20,6 +21,7 @@ from .calls import Snapshot
 from .definitions import Definition
 from .recorder import Record, Recorder
 
+_SKIPPED = Report(Verdict.SKIPPED, (), "no output is differentiable")
 _WORST_FIRST = Verdict.FAIL, Verdict.INCONCLUSIVE, Verdict.PASS, Verdict.SKIPPED
 
 
@@ -70,6 +72,8 @@ class Examiner:
         self.recorder.differentiated.clear()
         try:
             report = self._report(snapshot)
+        except NoFloatOutput:
+            report = _SKIPPED
         except (InputError, UserCodeError, MemoryError) as error:
             why = str(error).strip().partition("\n")[0] or "out of memory"
             report = _undecided(f"it cannot be checked: {printable(why)}")
@@ -91,9 +95,15 @@ class Examiner:
             wrt += (name_of(path) for path in snapshot.marked if path not in snapshot.tensors)
             reset = partial(_put_back, random.getstate(), np.random.get_state(), self.options.reset)
             options = replace(self.options, kwargs=kwargs, wrt=wrt, reset=reset)
-            check = FunctionCheck(function, None, self.seed, options, needs_tape=True)
+            check = _CallCheck(function, None, self.seed, options)
             with user_code("the check"):  # one odd function must not cost the others' verdicts
                 return check.run(args)
+
+
+class _CallCheck(FunctionCheck):
+    def report_on(self, function: Function) -> Report:
+        """A script never runs the backward of a function that marks no output for one."""
+        return _SKIPPED if function.is_off_the_tape else super().report_on(function)
 
 
 def _put_back(python: Any, numpy: Any, reset: Callable[[], object] | None) -> None:

@@ -381,3 +381,14 @@ def test_recurrent_layers(layer):
 def test_a_sparse_gradient_adds_its_repeated_rows(layer):
     report = gradcheck(getattr(torch.nn, layer)(7, 3, sparse=True), [torch.tensor([[4, 1, 1]])])
     assert report, str(report)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_the_normalisation_of_a_single_value_is_flat(dtype):
+    def norm(x, weight, bias):
+        return torch.nn.functional.layer_norm(x, [1], weight, bias)
+
+    for seed in range(5):
+        torch.manual_seed(seed)
+        x, weight, bias = torch.randn(3, 1, dtype=getattr(torch, dtype))
+        assert gradcheck(norm, [x, 4 + weight, bias], seed=seed)

@@ -258,3 +258,16 @@ def test_a_label_on_a_jump_does_not_excuse_another_inputs_fault(seed):
 
     report = gradcheck(forward, [np.ones((1, 1)), labels], backward, seed)
     assert report.inputs[0].verdict == "fail"
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("spread", [1e-4, 1e-3, 1e-2])
+def test_forgetting_a_weight_near_one_is_not_taken_for_rounding_it(spread, dtype):
+    def check(seen):
+        def backward(x, w, dy):
+            return dy * seen(w) * np.cos(x), (dy * np.sin(x)).sum(0)
+
+        inputs = [X.astype(dtype), (1 + spread * X[0]).astype(dtype)]
+        return gradcheck(lambda x, w: np.sin(x) * w, inputs, backward).verdict
+
+    assert (check(np.ones_like), check(bf16)) == ("fail", "pass")

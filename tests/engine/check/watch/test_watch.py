@@ -1,0 +1,251 @@
+"""`watch()`: which calls it sees, and that it leaves no trace."""
+
+import random
+
+import numpy as np
+import pytest
+from support import custom
+
+from paddle_netop.engine import watch
+from paddle_netop.engine.check.watch.recorder import MOST_SIGNATURES
+
+pytestmark = pytest.mark.frameworks
+torch, jax, paddle = map(pytest.importorskip, ["torch", "jax", "paddle"])
+jnp = jax.numpy
+
+
+class Sine(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x, slip=1.0, tag=None):
+        return x.sin()
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.save_for_backward(inputs[0])
+        ctx.slip = inputs[1]
+
+    @staticmethod
+    def backward(ctx, dy):
+        return dy * ctx.saved_tensors[0].cos() * ctx.slip, None, None
+
+
+class Recomputed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, function, x):
+        ctx.function, ctx.x = function, x.detach().requires_grad_()
+        return function(x)
+
+    @staticmethod
+    def backward(ctx, dy):
+        ctx.x.grad = None
+        with torch.enable_grad():
+            ctx.function(ctx.x).backward(dy)
+        return None, ctx.x.grad
+
+
+sine = Sine.apply  # bound before any watch
+
+
+def leaf(*shape):
+    return torch.randn(*shape, generator=torch.Generator().manual_seed(0)).requires_grad_()
+
+
+def verdicts(report):
+    return {check.type: check.verdict for check in report.checks}
+
+
+def test_the_report_is_true_only_on_a_pass():
+    with watch() as right:
+        sine(leaf(5))
+    with watch() as wrong:
+        sine(leaf(5))
+        sine(leaf(5), 1.01)
+    with watch() as nothing, torch.no_grad():
+        sine(leaf(5), 2.0)
+    assert (bool(right), bool(wrong), bool(nothing)) == (True, False, False)
+    assert "Sine (" in str(wrong) and "2 calls: fail: " in str(wrong)
+    assert nothing.verdict == "inconclusive" and "nothing was checked" in str(nothing)
+    assert "apply" not in vars(torch.autograd.function._SingleLevelFunction)
+
+
+def test_an_exception_leaves_the_block_with_the_report_filled():
+    with pytest.raises(ZeroDivisionError), watch() as report:
+        sine(leaf(5), 2.0).shape[0] / 0
+    assert verdicts(report) == {"Sine": "fail"}
+
+
+def test_steps_end_the_block():
+    with watch(steps=3) as report:
+        while True:
+            Recomputed.apply(torch.sin, leaf(5)).sum().backward()
+    assert [check.calls for check in report.checks] == [3]
+
+
+def test_strides_tell_signatures_apart():
+    function = custom(torch.sin, lambda _, x, dy: dy * x.cos() * (1 if x.is_contiguous() else 2))
+    with watch() as report:
+        function(leaf(3, 3))
+        function(leaf(3, 3).T)
+    assert "it fails on 1 of its 2 signatures, and passes on 1" in report.checks[0].notes
+
+
+def test_settings_that_never_repeat_are_capped_and_leave_room_for_a_new_shape():
+    with watch() as report:
+        for step in range(MOST_SIGNATURES + 10):
+            sine(leaf(2), 1.0, step)
+        sine(leaf(1), 2.0, -1)
+    assert report.verdict == "fail" and "10 calls were not checked" in str(report)
+
+
+def test_a_function_that_cannot_be_checked_does_not_stop_the_others():
+    with watch() as report:
+        custom(torch.sin, lambda *_: 1 / 0)(leaf(3))
+        sine(leaf(3))
+    assert [check.verdict for check in report.checks] == ["inconclusive", "pass"]
+    assert "ZeroDivisionError" in report.checks[0].report.reason
+
+
+def test_a_function_is_not_blamed_for_one_that_it_runs():
+    with watch() as report:
+        Recomputed.apply(lambda x: sine(x, 2.0), leaf(3)).sum().backward()
+    assert verdicts(report) == {"Sine": "fail", "Recomputed": "inconclusive"}
+
+
+def test_generators_and_gradients_are_as_the_block_left_them():
+    def noise():
+        return random.random() + np.random.rand() + float(torch.rand(()))
+
+    def run():
+        random.seed(0), np.random.seed(0), torch.manual_seed(0)
+        layer = torch.nn.Linear(3, 3)
+        Recomputed.apply(layer, leaf(2, 3)).sum().backward()
+        custom(lambda x: x + noise(), lambda _, x, dy: dy)(leaf(3))
+        return layer
+
+    expected = run().weight.grad, noise()
+    with watch() as report:
+        layer = run()
+    assert report and torch.equal(layer.weight.grad, expected[0]) and noise() == expected[1]
+
+
+def test_an_input_is_kept_as_it_was_before_the_call():
+    function = custom(torch.log, lambda _, x, dy: dy / x)
+    with watch() as report:
+        function(x := leaf(4).exp())
+        x.detach().fill_(np.nan)
+    assert report
+
+
+def test_a_uniform_tensor_is_noted():
+    with watch() as report:
+        sine(torch.ones(3, requires_grad=True))
+    assert "x held one value throughout" in str(report)
+
+
+def test_autocast_is_as_it_was():
+    function = custom(
+        lambda x: (x @ torch.eye(4)).float() * (1 + torch.is_autocast_enabled("cpu")),
+        lambda _, x, dy: dy,
+    )
+    with watch() as report, torch.autocast("cpu"):
+        function(leaf(8, 4))
+    assert report.verdict == "fail"
+
+
+def test_a_function_with_no_differentiable_output_is_skipped():
+    class Rank(torch.autograd.Function):
+        forward = staticmethod(lambda _, x: x.argsort())
+
+    with watch() as report:
+        Rank.apply(sine(leaf(4)))
+    assert report and verdicts(report) == {"Sine": "pass", "Rank": "skipped"}
+
+
+@pytest.mark.parametrize("slip", [1.0, 1.01])
+@pytest.mark.parametrize("how", ["reentrant", "checkpoint", "func"])
+def test_calls_under_pytorchs_own_wrappers(how, slip):
+    from torch.utils.checkpoint import checkpoint
+
+    def loss(x):
+        return sine(x, slip).sum()
+
+    with watch() as report:
+        if how == "func":
+            torch.vmap(torch.func.grad(loss))(leaf(3, 4).detach())
+        else:
+            checkpoint(loss, leaf(4), use_reentrant=how == "reentrant").backward()
+    assert verdicts(report) == {"Sine": "pass" if slip == 1 else "fail"}
+
+
+def test_a_custom_op_on_lists():
+    @torch.library.custom_op("watched::total", mutates_args=())
+    def total(xs: list[torch.Tensor], *, scale: float) -> torch.Tensor:
+        return scale * sum(xs)
+
+    total.register_autograd(lambda _, dy: [dy, dy])
+    with watch(only="watched::*") as report:
+        torch.ops.watched.total([leaf(3), leaf(3) + 1], scale=2.0)
+    assert verdicts(report) == {"total": "fail"}
+
+
+def test_a_compiled_call_is_inconclusive_and_an_eager_one_beside_it_is_seen():
+    class Double(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return 2 * x
+
+        @staticmethod
+        def backward(ctx, dy):
+            return dy
+
+    with watch() as report:
+        compiled = torch.compile(lambda x: Double.apply(x) + 1, backend="aot_eager", fullgraph=True)
+        sine(compiled(leaf(4))).sum().backward()
+    assert verdicts(report) == {"Double": "inconclusive", "Sine": "pass"}
+    assert "TORCH_COMPILE_DISABLE" in str(report)
+
+
+def test_a_pylayer_that_was_bound_before():
+    class Double(paddle.autograd.PyLayer):
+        forward = staticmethod(lambda _, x: 2 * x)
+        backward = staticmethod(lambda _, dy: dy)
+
+    double, x = Double.apply, paddle.to_tensor([1.0, 2.0], stop_gradient=False)
+    with watch() as report:
+        double(x)
+    assert verdicts(report) == {"Double": "fail"}
+
+
+def scanned(f):
+    return lambda x: jax.lax.scan(lambda total, row: (total + f(row), None), 0.0, x)[0]
+
+
+TRANSFORMS = {
+    "eager": jax.grad,
+    "jit inside": lambda f: jax.grad(jax.jit(f)),
+    "vmap": lambda f: jax.jit(jax.vmap(jax.grad(f))),
+    "remat": lambda f: jax.jit(jax.grad(jax.checkpoint(scanned(f)))),
+}
+
+
+@pytest.mark.parametrize("transform", TRANSFORMS)
+def test_jax_transforms_that_were_traced_before(transform):
+    wrong = jax.custom_jvp(jnp.sin)
+    wrong.defjvps(lambda dx, _, x: 1.01 * dx * jnp.cos(x))
+    step = TRANSFORMS[transform](lambda x: jax.nn.softplus(wrong(x)).sum())
+    expected = step(x := jnp.linspace(0, 1, 6).reshape(2, 3))
+    with watch() as report:
+        np.testing.assert_allclose(step(x), expected, rtol=1e-6)
+    assert verdicts(report) == {"sin": "fail"} and "test_watch.py" in report.checks[0].place
+
+
+def test_a_custom_gradient_gets_only_the_gradients_that_are_asked_of_it():
+    @jax.custom_gradient
+    def masked(x, mask):
+        return x * mask, lambda dy: (dy * mask, 0 * mask)
+
+    with watch() as report:
+        jax.jit(jax.grad(lambda x, mask: masked(x, mask).sum()))(jnp.arange(3.0), jnp.ones(3))
+    assert verdicts(report) == {"masked": "pass"}
