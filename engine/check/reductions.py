@@ -10,7 +10,8 @@ SAMPLE_SIZE = 2048
 
 
 def dot(a: Array, b: Array) -> float:
-    return float(a @ b)
+    """Not by BLAS, whose threads spin afterwards and starve those of the function being checked."""
+    return float(np.einsum("i,i", a, b) if isinstance(a, np.ndarray) else a @ b)
 
 
 def norm(a: Array) -> float:

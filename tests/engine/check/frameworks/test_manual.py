@@ -1,4 +1,4 @@
-"""The examples in docs/frameworks.md run, and the command takes a framework's tensors."""
+"""The manual's examples run, and the command takes a framework's tensors."""
 
 import re
 
@@ -8,11 +8,26 @@ from support import ROOT
 pytestmark = pytest.mark.frameworks
 
 
-def test_the_examples_run():
-    page = (ROOT / "docs" / "frameworks.md").read_text(encoding="utf-8")
-    examples = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
+
+
+@pytest.mark.parametrize("page", ["docs/frameworks.md", "docs/scripts.md"])
+def test_the_examples_run(page, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    examples = blocks(page, "python")
     assert examples
     exec("\n".join(examples), {"__name__": "manual"})
+
+
+def test_the_example_script_gets_the_rows_that_are_shown(cli, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    outcome = cli("paddle-gradcheck script docs/examples/train.py")
+    assert outcome.status == 1
+    printed = [line.split()[:5] for line in outcome.out.splitlines()]
+    for page in "README.md", "docs/scripts.md":
+        (shown,) = blocks(page, "text")
+        assert all(line.split()[:5] in printed for line in shown.splitlines())
 
 
 @pytest.mark.parametrize(("detached", "status"), [(0, 0), (0.1, 1)])
