@@ -3,6 +3,7 @@
 import inspect
 import linecache
 import re
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
@@ -34,8 +35,10 @@ class Definition:
 
     @classmethod
     def of_class(cls, kind: Any) -> "Definition":
-        forward = _code_of(getattr(kind, "forward", None))
-        names = _parameters(forward) if forward else ()
+        forward = getattr(kind, "forward", None)
+        names = (
+            _parameters(code)[inspect.ismethod(forward) :] if (code := _code_of(forward)) else ()
+        )
         has_context = "setup_context" not in vars(kind)
         qualified = f"{kind.__module__}.{kind.__qualname__}"
         return cls(kind.__name__, *_class_place(kind), names[has_context:], (qualified,))
@@ -82,15 +85,19 @@ def calling_module(module_type: Any, paths: Callable[[Any], Iterable[tuple[str, 
 
 
 def _class_place(kind: type) -> tuple[str, int]:
-    """`inspect` would take the first class of that name in the file, and none in a notebook."""
-    methods = (code for base in kind.__mro__ for code in map(_code_of, vars(base).values()) if code)
-    if not (code := next(methods, None)):
-        return kind.__module__, 0
+    """`inspect` would take the first class of that name in the file, and none in a notebook.
+
+    An inherited or borrowed method does not count: it would make a user's class the framework's.
+    """
+    members = (inspect.unwrap(x) for x in vars(kind).values() if inspect.isroutine(x))
+    own = (x for x in members if inspect.isfunction(x) and x.__module__ == kind.__module__)
+    if method := next(own, None):
+        file, end = method.__code__.co_filename, method.__code__.co_firstlineno
+    else:
+        file, end = getattr(sys.modules.get(kind.__module__), "__file__", kind.__module__), 0
     start = re.compile(rf"\s*class {re.escape(kind.__name__)}\b")
-    lines = enumerate(linecache.getlines(code.co_filename), 1)
-    found = [number for number, line in lines if start.match(line)]
-    above = [number for number in found if number < code.co_firstlineno]
-    return code.co_filename, [code.co_firstlineno, *found, *above][-1]
+    found = [n for n, line in enumerate(linecache.getlines(file), 1) if start.match(line)]
+    return file, [end, *found, *(number for number in found if number < end)][-1]
 
 
 def _code_of(function: Any) -> CodeType | None:

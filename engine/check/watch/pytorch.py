@@ -106,16 +106,17 @@ def _definition(kind: Any) -> Definition | None:
     """None for PyTorch's own."""
     if not kind.__name__.startswith(_GENERATED):
         definition = Definition.of_class(kind)
-    else:
-        found = inspect.getclosurevars(kind.backward).nonlocals
-        if "orig_backward" in found:  # it takes or returns lists
-            found = inspect.getclosurevars(found["orig_backward"]).nonlocals
-        info = found["info"]
-        if not info._backward_fn:
-            return None
-        function = getattr(info, "_init_fn", info._backward_fn)
-        definition = Definition.of_function(function, found["op"].name())
-    return None if definition.is_within(torch) else definition
+        return None if definition.is_within(torch) else definition
+    found = inspect.getclosurevars(kind.backward).nonlocals
+    if "orig_backward" in found:  # it takes or returns lists
+        found = inspect.getclosurevars(found["orig_backward"]).nonlocals
+    info = found["info"]
+    if not info._backward_fn:
+        return None
+    # `triton_op` wraps the user's function, and keeps it bare only as the fake kernel.
+    parts = (getattr(info, name, None) for name in ("_init_fn", "_abstract_fn", "_backward_fn"))
+    definitions = (Definition.of_function(part, found["op"].name()) for part in parts if part)
+    return next((each for each in definitions if not each.is_within(torch)), None)
 
 
 def _unwrapped(tensor: Tensor) -> tuple[Tensor, bool]:

@@ -1,6 +1,8 @@
 """`watch()`: which calls it sees, and that it leaves no trace."""
 
+import linecache
 import random
+from functools import partial
 
 import numpy as np
 import pytest
@@ -188,6 +190,53 @@ def test_a_custom_op_on_lists():
     with watch(only="watched::*") as report:
         torch.ops.watched.total([leaf(3), leaf(3) + 1], scale=2.0)
     assert verdicts(report) == {"total": "fail"}
+
+
+def test_a_triton_op_is_the_users():
+    @torch.library.triton_op("watched::double", mutates_args=())
+    def double(x: torch.Tensor) -> torch.Tensor:
+        return 2 * x
+
+    double.register_autograd(lambda _, dy: dy)
+    with watch() as report:
+        double(leaf(3))
+    assert verdicts(report) == {"double": "fail"}
+
+
+class WithClassMethods(torch.autograd.Function):
+    @classmethod
+    def forward(cls, ctx, scores):
+        return 2 * scores
+
+    @classmethod
+    def backward(cls, ctx, dy):
+        return dy
+
+
+class Inherited(WithClassMethods):
+    pass
+
+
+class WithoutCode(torch.autograd.Function):
+    forward = staticmethod(partial(lambda k, _, x: k * x, 2))
+    backward = staticmethod(partial(lambda k, _, dy: k * dy, 1))
+
+
+class Borrowed(torch.autograd.Function):
+    forward = staticmethod(torch.nn.functional.softsign)
+    setup_context = staticmethod(lambda ctx, inputs, output: None)
+    backward = staticmethod(lambda _, dy: dy)
+
+
+@pytest.mark.parametrize("kind", [WithClassMethods, Inherited, WithoutCode, Borrowed])
+def test_a_class_is_the_users_however_it_gets_its_methods(kind):
+    with watch() as report:
+        kind.apply(leaf(3))
+    assert verdicts(report) == {kind.__name__: "fail"}
+    file, line = report.checks[0].place.rsplit(":", 1)
+    assert linecache.getline(file, int(line)).startswith(f"class {kind.__name__}(")
+    if issubclass(kind, WithClassMethods):
+        assert report.checks[0].variables == {"input 0": "scores"}
 
 
 def test_a_compiled_call_is_inconclusive_and_an_eager_one_beside_it_is_seen():
