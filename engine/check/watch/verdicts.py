@@ -78,9 +78,13 @@ class Examiner:
             why = str(error).strip().partition("\n")[0] or "out of memory"
             report = _undecided(f"it cannot be checked: {printable(why)}")
         names = {f"input {k}": name for k, name in enumerate(definition.parameters)}
+        blind = [(name_of(path), "held one value throughout") for path in snapshot.uniform]
+        blind += (
+            (x.name, "had no gradient to speak of") for x in report.inputs if not x.resolution
+        )
         notes = [
-            f"{names.get(name, name)} held one value throughout, which can hide a fault"
-            for name in map(name_of, snapshot.uniform if report else ())
+            f"{names.get(name, name)} {how}, which can hide a fault"
+            for name, how in (dict.fromkeys(blind) if report else ())
         ]
         check = replace(base, name=snapshot.caller, report=report, variables=names, notes=(*notes,))
         return Finding(check, snapshot, frozenset(self.recorder.differentiated - {definition}))

@@ -146,6 +146,16 @@ def test_a_uniform_tensor_is_noted():
     assert "x held one value throughout" in str(report)
 
 
+def test_a_call_in_a_flat_region_is_noted():
+    class Rectifier(torch.autograd.Function):
+        forward = staticmethod(lambda _, x: x.relu())
+        backward = staticmethod(lambda _, dy: 0 * dy)
+
+    with watch() as report:
+        Rectifier.apply(-1 - leaf(3).abs())
+    assert "x had no gradient to speak of" in str(report)
+
+
 def test_autocast_is_as_it_was():
     function = custom(
         lambda x: (x @ torch.eye(4)).float() * (1 + torch.is_autocast_enabled("cpu")),
