@@ -37,7 +37,7 @@ function_options = options.stacked(
         "modes",
         type=click.Choice([*map(str, Mode), ALL_MODES]),
         multiple=True,
-        help="The derivative to check; by default, reverse. Repeatable.",
+        help="The derivative to check; by default, reverse, or what a script takes. Repeatable.",
     ),
     click.option("--strict", is_flag=True, help="Fail on the contracts that only warn, too."),
     verdict_options,

@@ -80,11 +80,11 @@ def script_command(
     if not (words or module):
         raise click.UsageError("give a script, or -m MODULE")
     script = Script(module, True, words) if module else Script(words[0], False, words[1:])
-    modes = modes or [Mode.REVERSE]
+    as_used, modes = not modes, modes or [Mode.REVERSE]
     wanted = Options(require=resolution, accept=accept, modes=modes, strict=strict, waive=waive)
     saved = SavedCall.read(replay) if replay else None
     recorder = Recorder(only, steps, saved.fits if saved else None)
-    examiner = Examiner(recorder, seed, wanted, Path.cwd())
+    examiner = Examiner(recorder, seed, wanted, Path.cwd(), as_used=as_used)
 
     with script.surroundings(), hooked(recorder):
         problem = _run(terminal, script)
@@ -135,7 +135,6 @@ def _saved(
     """The command that replays each failure, by its position."""
     wanted = examiner.options
     pairs: list[tuple[str, object]] = [("--seed", examiner.seed), ("--accept", wanted.accept)]
-    pairs += (("--mode", mode) for mode in wanted.modes if wanted.modes != [Mode.REVERSE])
     pairs += (("--waive", name) for name in wanted.waived)
     flags = [word for pair in pairs if pair[1] for word in pair] + ["--strict"] * wanted.strict
     arguments = ["--", *script.arguments] if script.arguments else []
@@ -143,5 +142,7 @@ def _saved(
         if finding.check.failed and finding.snapshot:
             label = f"{position + 1} {finding.check.type}"
             file = save_call(finding.snapshot, as_argument(folder), label)
-            words = ["script", *script.words, "--replay", file, *flags, *arguments]
+            modes = [] if finding.modes == [Mode.REVERSE] else finding.modes
+            words = ["script", *script.words, "--replay", file, *flags]
+            words += [*(word for mode in modes for word in ("--mode", mode)), *arguments]
             yield position, command_text(["paddle-gradcheck", *words])

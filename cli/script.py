@@ -4,8 +4,10 @@ import atexit
 import os
 import runpy
 import sys
+import sysconfig
+import threading
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout, suppress
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -44,11 +46,13 @@ class Script:
 
     def run(self) -> str:
         """How it failed, after its traceback has been shown; empty if it did not."""
+        before = set(threading.enumerate())
         try:
             if self.is_module:
                 runpy.run_module(self.target, run_name="__main__", alter_sys=True)
             else:
                 runpy.run_path(str(Path(self.target).absolute()), run_name="__main__")
+            _await_threads(before)
         except SystemExit as end:
             return f"{self.target} exited with {end.code!r}" if end.code else ""
         except Exception as error:
@@ -77,6 +81,16 @@ def printing_to(stream: IO[str], results: IO[str]) -> Iterator[None]:
             os.dup2(kept, 1)
             os.close(kept)
             atexit.register(os.dup2, 2, 1)  # the last to be registered runs first
+
+
+def _await_threads(before: Collection[threading.Thread]) -> None:
+    """The script's own. A library's workers, such as a pool's, end only as Python exits."""
+    libraries = tuple(map(sysconfig.get_path, ("stdlib", "purelib")))
+    for thread in threading.enumerate():
+        code = getattr(getattr(thread, "_target", None) or thread.run, "__code__", None)
+        is_own = code and not code.co_filename.startswith(libraries)
+        if is_own and not (thread.daemon or thread in before):
+            thread.join()
 
 
 def _is_descriptor(stream: IO[str], number: int) -> bool:

@@ -164,3 +164,14 @@ def test_bad_input(cli, words, message):
     write("print('ran')")
     outcome = cli(f"paddle-gradcheck script {words}")
     assert outcome.status == 2 and message in outcome.err and "ran" not in outcome.out
+
+
+@frameworks
+def test_the_scripts_own_threads_are_awaited_and_a_pools_are_not(cli):
+    write(
+        SINE + "import concurrent.futures, threading, time\n"
+        "pool = concurrent.futures.ThreadPoolExecutor()\n"
+        "pool.submit(step).result()\n"
+        "threading.Thread(target=lambda: (time.sleep(0.2), step(2.0))).start()\n"
+    )
+    assert verdicts(cli("paddle-gradcheck script train.py --json")) == {"Sine": "fail"}

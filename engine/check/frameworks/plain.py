@@ -138,6 +138,10 @@ class Adapter:
         """The parameters and buffers by name, if `value` is a module."""
         return {}
 
+    def parts(self, value: object) -> Iterable[Any]:
+        """`value`, and if it is a module, those inside it."""
+        return [value]
+
     def lending(self, member: Tensor, tensor: Tensor) -> AbstractContextManager[Any]:
         """Make a module's parameter or buffer hold `tensor` for a while."""
         return nullcontext()

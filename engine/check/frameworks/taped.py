@@ -40,6 +40,9 @@ class Taped(Adapter, ABC):
             return {}
         return dict((*value.named_parameters(), *value.named_buffers()))
 
+    def parts(self, value: Any) -> Iterable[Any]:
+        return self.submodules(value) if isinstance(value, self.module_type) else [value]
+
     @contextmanager
     def lending(self, member: Tensor, tensor: Tensor) -> Iterator[None]:
         # The object stays, so ties, closures, hooks and recomputation in backward all see the loan.

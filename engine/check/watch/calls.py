@@ -17,7 +17,9 @@ from ..frameworks.layout import Strides
 from ..frameworks.plain import Adapter, Kind, Tensor
 from ..functions import trees
 from ..functions.signature import checked_kind
+from ..report import Mode
 from .definitions import Definition
+from .objects import Objects
 
 Values = Mapping[trees.Path, Any]
 
@@ -39,6 +41,7 @@ class Call:
     caller: Callable[[], str]
     differentiated: Collection[trees.Path] | None = None
     """Unless the tensors themselves are marked."""
+    modes: Collection[Mode] = (Mode.REVERSE,)
 
     @cached_property
     def values(self) -> Values:
@@ -47,6 +50,11 @@ class Call:
     @cached_property
     def tensors(self) -> Values:
         return {path: x for path, x in self.values.items() if self.callee.adapter.is_tensor(x)}
+
+    @cached_property
+    def objects(self) -> Objects:
+        others = (x for path, x in self.values.items() if path not in self.tensors)
+        return Objects.among(self.callee.adapter, others)
 
     @cached_property
     def marked(self) -> tuple[trees.Path, ...]:
@@ -63,7 +71,7 @@ class Call:
             for path, x in self.tensors.items()
         )
         others = ((path, _key(x)) for path, x in self.values.items() if path not in self.tensors)
-        return tuple(layout), (self.callee.variant, self.marked, *others)
+        return tuple(layout), (self.callee.variant, self.marked, self.objects.key, *others)
 
     def _layout(self, tensor: Tensor) -> object:
         try:
@@ -92,6 +100,7 @@ class Snapshot:
     settings: Values
     tensors: Mapping[trees.Path, Stored]
     marked: tuple[trees.Path, ...]
+    objects: Objects
 
     @classmethod
     def of(cls, call: Call) -> "Snapshot":
@@ -104,13 +113,14 @@ class Snapshot:
             if path not in tensors
         }
         skeleton = trees.replaced(call.arguments, dict.fromkeys(tensors))
-        return cls(call.callee, call.caller(), skeleton, settings, tensors, call.marked)
+        return cls(
+            call.callee, call.caller(), skeleton, settings, tensors, call.marked, call.objects
+        )
 
     @property
     def uniform(self) -> list[trees.Path]:
-        """Differentiated tensors of one value throughout, as scales and biases start."""
-        arrays = {path: x.array for path, x in self.tensors.items() if path in self.marked}
-        return [path for path, x in arrays.items() if x.size > 1 and x.min() == x.max()]
+        """Tensors of one value throughout, as scales, biases and masks start."""
+        return [path for path, x in self.tensors.items() if _is_uniform(x.array)]
 
     @property
     def magnitude(self) -> float:
@@ -123,6 +133,7 @@ class Snapshot:
         adapter, made = self.callee.adapter, {}
         with ExitStack() as stack:
             stack.enter_context(adapter.settings([x.array for x in self.tensors.values()]))
+            stack.enter_context(self.objects.as_they_were())
             for x in set(self.tensors.values()):
                 made[x] = adapter.tensor(x.array.copy(), x.kind, x.strides)
                 if adapter.is_parameter(x.like):  # the function may reach it by a module too
@@ -142,6 +153,13 @@ def _stored(adapter: Adapter, tensor: Tensor) -> Stored | None:
         return None
     like = None if adapter.is_plain(tensor) else tensor
     return Stored(to_host(adapter.array(tensor)).copy(), kind, adapter.strides(tensor), like)
+
+
+def _is_uniform(array: Array) -> bool:
+    """A single number counts if a formula could leave it out."""
+    return bool(
+        array.min() == array.max() if array.size > 1 else array.size and array.item() in (0, 1)
+    )
 
 
 def _key(value: Any) -> object:

@@ -9,6 +9,7 @@ import paddle
 from paddle.autograd.py_layer import PyLayerMeta
 
 from ..frameworks.paddle import Paddle
+from ..functions import trees
 from .calls import Call, Callee
 from .definitions import Definition, calling_function, calling_module
 from .hooks import counted
@@ -29,19 +30,25 @@ def hooks(recorder: Recorder) -> Iterator[None]:
         return Callee(definition, _ADAPTER, kind.apply, kind) if is_users else None
 
     def attribute(kind: Any, name: str) -> Any:
-        """`apply` is compiled and may be bound already, but looks `forward` up for each call."""
+        """`apply` is compiled and may be bound already, but looks its methods up for each call."""
         found = lookup(kind, name)
-        if name != "forward" or not paddle.is_grad_enabled():
-            return found
+        if name == "backward" and recorder.is_recording:
+            return wraps(found)(partial(backward, kind, found))
+        if name == "forward" and paddle.is_grad_enabled():
+            return wraps(found)(partial(forward, kind, found))
+        return found
 
-        @wraps(found)
-        def forward(context: Any, /, *args: Any, **kwargs: Any) -> Any:
-            callee = callee_of(kind)
-            if callee and recorder.notice(Call(callee, (args, kwargs), _caller)):
-                raise Stop
-            return found(context, *args, **kwargs)
+    def forward(kind: Any, own: Any, context: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if (callee := callee_of(kind)) and recorder.notice(Call(callee, (args, kwargs), _caller)):
+            raise Stop
+        return own(context, *args, **kwargs)
 
-        return forward
+    def backward(kind: Any, own: Any, context: Any, /, *dys: Any) -> Any:
+        flat = [dy for _, dy in trees.leaves(dys)]
+        if (callee := callee_of(kind)) and len(flat) > 1:  # an unused output gets zeros
+            weighted = [k for k, dy in enumerate(flat) if not _is_zero(dy)]
+            recorder.notice_backward(callee.definition, weighted, is_taped=False)
+        return own(context, *dys)
 
     with (
         patched(PyLayerMeta, "__getattribute__", attribute),
@@ -49,6 +56,10 @@ def hooks(recorder: Recorder) -> Iterator[None]:
         patched(eager, "run_partial_grad", counted(recorder, eager.run_partial_grad)),
     ):
         yield
+
+
+def _is_zero(dy: Any) -> bool:
+    return dy is None or (_ADAPTER.is_tensor(dy) and not dy.astype("bool").any())
 
 
 def _caller() -> str:

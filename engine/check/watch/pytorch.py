@@ -1,7 +1,7 @@
 """Hooks for `torch.autograd.Function`, and for `custom_op`, which generates one."""
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import lru_cache, partial
 from types import ModuleType
@@ -9,11 +9,13 @@ from typing import Any
 
 import torch
 from torch._C import _functorch
+from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
 
 from ..frameworks.plain import Tensor
 from ..frameworks.pytorch import PyTorch
 from ..functions import trees
+from ..report import Mode
 from .calls import Call, Callee
 from .definitions import Definition, callers, calling_function, calling_module
 from .hooks import counted
@@ -24,6 +26,8 @@ COMPILED = "torch.compile hides its tensors; run the script with TORCH_COMPILE_D
 _GENERATED = "GeneratedBackwardFor_"
 _ADAPTER = PyTorch()
 Autocast = tuple[tuple[str, Any], ...]
+Modes = Mapping[trees.Path, set[Mode]]
+"""How each tensor among the arguments is differentiated."""
 
 
 @contextmanager
@@ -34,9 +38,13 @@ def hooks(recorder: Recorder) -> Iterator[None]:
     transformed = module.custom_function_call
 
     def apply(kind: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.is_grad_enabled():
-            watcher.notice(kind, args, kwargs)
-        return below.__get__(None, kind)(*args, **kwargs)
+        definition = (torch.is_grad_enabled() or _has_tangents()) and watcher.notice(
+            kind, args, kwargs
+        )
+        result = below.__get__(None, kind)(*args, **kwargs)
+        if definition:
+            watcher.follow(definition, result)
+        return result
 
     def apply_transformed(kind: Any, /, *args: Any, **kwargs: Any) -> Any:
         watcher.notice_transformed(kind, args, kwargs)
@@ -55,6 +63,7 @@ def hooks(recorder: Recorder) -> Iterator[None]:
         dynamo.eval_frame.skip_code(apply.__code__)
         with (
             patched(watcher, "notice", dynamo.disable(watcher.notice)),
+            patched(watcher, "follow", dynamo.disable(watcher.follow)),
             patched(variable, "call_apply", call_apply),
         ):
             yield
@@ -74,28 +83,46 @@ class _Watcher:
         self.recorder = recorder
         self._definition = lru_cache(1024)(_definition)
 
-    def notice(self, kind: Any, args: Any, kwargs: Any, marked: Any = None) -> None:
+    def notice(
+        self, kind: Any, args: Any, kwargs: Any, modes: Modes | None = None
+    ) -> Definition | None:
+        """Returns the definition, if it is a user's and its tensors are real."""
         if not (definition := self._definition(kind)):
-            return
+            return None
         function = kind.apply
         if kind.__name__.startswith(_GENERATED):
             given = next(f for f in callers() if f.f_code.co_name == "autograd_impl").f_locals
             function, args, kwargs = given["op"], given["args"], given["keyword_only_args"]
         if torch._guards.detect_fake_mode() or torch.compiler.is_compiling():
             self.recorder.miss(definition, COMPILED)
-            return
+            return None
         autocast = _autocast()
         callee = Callee(definition, _ADAPTER, partial(_under, autocast, function), (kind, autocast))
-        if self.recorder.notice(Call(callee, (args, kwargs), _caller, marked)):
+        modes = modes or {path: _modes(x) for path, x in _tensors((args, kwargs)).items()}
+        marked, taken = [path for path in modes if modes[path]], set[Mode]().union(*modes.values())
+        if self.recorder.notice(Call(callee, (args, kwargs), _caller, marked, taken)):
             raise Stop
+        return definition
 
     def notice_transformed(self, kind: Any, args: Any, kwargs: Any) -> None:
         """Under `torch.func`, tensors come wrapped, once for each transform."""
-        tensors = {p: x for p, x in trees.leaves((args, kwargs)) if isinstance(x, torch.Tensor)}
+        stack = _functorch.get_interpreter_stack() or ()
+        jvp_levels = {each.level() for each in stack if each.key() == _functorch.TransformType.Jvp}
         with torch._C._DisableFuncTorch():
-            found = {path: _unwrapped(x) for path, x in tensors.items()}
+            found = {p: _unwrapped(x, jvp_levels) for p, x in _tensors((args, kwargs)).items()}
             args, kwargs = trees.replaced((args, kwargs), {p: x for p, (x, _) in found.items()})
-            self.notice(kind, args, kwargs, [p for p, (_, is_marked) in found.items() if is_marked])
+            self.notice(kind, args, kwargs, {path: modes for path, (_, modes) in found.items()})
+
+    def follow(self, definition: Definition, result: Any) -> None:
+        """To learn which outputs get a dy."""
+
+        def before_backward(position: int, slot: int, dys: Sequence[Tensor | None]) -> None:
+            weighted = [position] * (dys[slot] is not None)
+            self.recorder.notice_backward(definition, weighted, torch.is_grad_enabled())
+
+        for position, y in enumerate(_tensors(result).values()):
+            if y.grad_fn and self.recorder.is_recording:
+                y.grad_fn.register_prehook(partial(before_backward, position, y.output_nr))
 
     def miss(self, kind: Any) -> None:
         if torch.is_grad_enabled() and (definition := self._definition(kind)):
@@ -119,14 +146,31 @@ def _definition(kind: Any) -> Definition | None:
     return next((each for each in definitions if not each.is_within(torch)), None)
 
 
-def _unwrapped(tensor: Tensor) -> tuple[Tensor, bool]:
-    """Of a batch, the first example. Also whether any level differentiates it."""
+def _tensors(tree: Any) -> dict[trees.Path, Tensor]:
+    return {path: x for path, x in trees.leaves(tree) if isinstance(x, torch.Tensor)}
+
+
+def _has_tangents() -> bool:
+    return bool(forward_ad._current_level >= 0)
+
+
+def _modes(tensor: Tensor) -> set[Mode]:
+    is_dual = _has_tangents() and forward_ad.unpack_dual(tensor).tangent is not None
+    is_taped = tensor.requires_grad and torch.is_grad_enabled()
+    return {*[Mode.REVERSE] * is_taped, *[Mode.FORWARD] * is_dual}
+
+
+def _unwrapped(tensor: Tensor, jvp_levels: Collection[int]) -> tuple[Tensor, set[Mode]]:
+    """Of a batch, the first example. Also how the levels differentiate it."""
+    own = {Mode.REVERSE} if tensor.requires_grad else set()
     if not _functorch.is_functorch_wrapped_tensor(tensor):
-        return tensor, tensor.requires_grad
-    inner, is_marked = _unwrapped(_functorch.get_unwrapped(tensor))
+        return tensor, own
+    inner, modes = _unwrapped(_functorch.get_unwrapped(tensor), jvp_levels)
     if _functorch.is_batchedtensor(tensor):
         inner = inner.select(_functorch.maybe_get_bdim(tensor), 0)
-    return inner, is_marked or tensor.requires_grad
+    elif _functorch.maybe_get_level(tensor) in jvp_levels and _ADAPTER.kind(inner).is_float:
+        own.add(Mode.FORWARD)
+    return inner, own | modes
 
 
 def _autocast() -> Autocast:

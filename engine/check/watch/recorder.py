@@ -1,10 +1,11 @@
 """Which calls are kept to be checked: the first of each signature, up to a cap."""
 
 import threading
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+from ..report import Mode
 from .calls import Call, Snapshot
 from .definitions import Definition
 
@@ -33,6 +34,10 @@ class Record:
     beyond_cap: int = 0
     unseen: str = ""
     """Why the tensors of some calls could not be had."""
+    modes: set[Mode] = field(default_factory=set)
+    """The derivatives that the watched code takes of it."""
+    weighted: set[int] = field(default_factory=set)
+    """The output tensors that have got a dy, if the framework tells."""
 
     def has_room_for(self, signature: tuple[Hashable, Hashable]) -> bool:
         """So that a setting which never repeats does not crowd out the short last batch."""
@@ -65,6 +70,7 @@ class Recorder:
             if not (call.marked and (record := self._record_of(call.callee.definition))):
                 return False
             record.calls += 1
+            record.modes.update(call.modes)
             if sample := record.samples.get(signature := call.signature):
                 self._repeat(sample, call)
             elif record.has_room_for(signature):
@@ -74,6 +80,15 @@ class Recorder:
             else:
                 record.beyond_cap += 1
             return False
+
+    def notice_backward(
+        self, definition: Definition, weighted: Iterable[int], is_taped: bool
+    ) -> None:
+        """`is_taped` says that this backward can be differentiated in turn."""
+        with self._lock:
+            if self.is_recording and (record := self.records.get(definition)):
+                record.weighted.update(weighted)
+                record.modes.update([Mode.SECOND] * is_taped)
 
     def miss(self, definition: Definition, reason: str) -> None:
         with self._lock:
@@ -112,4 +127,5 @@ class Recorder:
         if sample.is_provisional and sample.calls.bit_count() == 1:  # few copies, ever later
             later = Snapshot.of(call)
             sample.is_provisional = later.magnitude < DIVERGED * sample.snapshot.magnitude
-            sample.snapshot = later if sample.is_provisional else sample.snapshot
+            if sample.is_provisional and len(later.uniform) <= len(sample.snapshot.uniform):
+                sample.snapshot = later

@@ -14,10 +14,10 @@ from ...io.files import save_tensors
 from ..functions.signature import name_of
 from ..repro import stem_in
 from .calls import Snapshot
+from .objects import PLAIN
 
 FORMAT = 1
 _DESCRIPTION = "call"
-_PLAIN = bool, int, float, str
 
 
 def save_call(snapshot: Snapshot, folder: Path, label: str) -> Path:
@@ -28,7 +28,7 @@ def save_call(snapshot: Snapshot, folder: Path, label: str) -> Path:
         "caller": snapshot.caller,
         "form": _form(snapshot),
         "strides": {name_of(path): x.strides for path, x in snapshot.tensors.items()},
-        "settings": {name_of(path): x for path, x in settings if type(x) in _PLAIN},
+        "settings": {name_of(path): x for path, x in settings if type(x) in PLAIN},
     }
     arrays = {name_of(path): x.array for path, x in snapshot.tensors.items()}
     arrays[_DESCRIPTION] = np.frombuffer(json.dumps(description).encode(), np.uint8)

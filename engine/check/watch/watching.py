@@ -48,7 +48,7 @@ def watch(
     seed: int = 0,
     require: float | None = None,
     accept: float | None = None,
-    modes: Names = ("reverse",),
+    modes: Names = (),
     strict: bool = False,
     waive: Names = (),
 ) -> Iterator[WatchReport]:
@@ -56,14 +56,17 @@ def watch(
 
     only: globs for the names of the functions to check.
     steps: leave the block after this many backward passes.
+    modes: by default, the derivatives that the block takes.
 
     The other options are those of `gradcheck`.
     """
     errors.require(steps is None or steps > 0, f"steps must be above 0, but is {steps}")
     errors.require(seed >= 0, f"the seed must not be negative, but is {seed}")
-    options = Options(require=require, accept=accept, modes=modes, strict=strict, waive=waive)
+    options = Options(
+        require=require, accept=accept, modes=modes or "reverse", strict=strict, waive=waive
+    )
     recorder, report = Recorder(listed(only), steps), WatchReport()
-    examiner = Examiner(recorder, seed, options, Path.cwd())
+    examiner = Examiner(recorder, seed, options, Path.cwd(), as_used=not modes)
     with hooked(recorder):
         try:
             with until_stopped():

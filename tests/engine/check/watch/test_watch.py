@@ -156,6 +156,102 @@ def test_a_call_in_a_flat_region_is_noted():
     assert "x had no gradient to speak of" in str(report)
 
 
+@pytest.mark.parametrize(
+    ("first", "later"),
+    [(torch.tensor(1.0), torch.tensor(0.5)), (torch.ones(3), torch.tensor([1.0, 0, 1]))],
+    ids=["scalar", "mask"],
+)
+def test_a_forgotten_factor_that_starts_as_ones_is_found(first, later):
+    class Scale(torch.autograd.Function):
+        forward = staticmethod(lambda _, x, factor: x * factor)
+        backward = staticmethod(lambda _, dy: (dy, None))
+
+    with watch() as report:
+        for factor in first, later, first, first:
+            Scale.apply(leaf(3), factor)
+    assert verdicts(report) == {"Scale": "fail"}
+
+
+def test_an_object_is_checked_as_it_was_at_the_call_and_is_left_as_it_is():
+    class Scale(torch.autograd.Function):
+        forward = staticmethod(lambda _, x, model: x * (2 if model[0].training else 1))
+        backward = staticmethod(lambda _, dy: (dy, None))
+
+    model = torch.nn.Sequential(torch.nn.Identity())
+    with watch() as report:
+        for is_training in False, True, False:
+            Scale.apply(leaf(3), model.train(is_training))
+    assert verdicts(report) == {"Scale": "fail"}
+    assert not model[0].training
+
+
+@pytest.mark.parametrize("reach", [lambda m: m, lambda m: m.forward, lambda m: lambda x: m(x)])
+def test_a_module_that_a_call_reaches_keeps_its_buffers_and_is_noted(reach):
+    norm = torch.nn.BatchNorm1d(3)
+    with watch() as report:
+        Recomputed.apply(reach(norm), leaf(8, 3))
+        mean = norm.running_mean.clone()
+    assert report and "their gradients were not checked" in str(report)
+    assert norm.num_batches_tracked == 1 and norm.running_mean.equal(mean)
+    assert norm.weight.grad is None
+
+
+@pytest.mark.parametrize("package", [torch, paddle], ids=["torch", "paddle"])
+@pytest.mark.parametrize(
+    ("uses", "slip", "verdict"), [([1], 1, "pass"), ([1, 0], 1, "fail"), ([1], 1.1, "fail")]
+)
+def test_an_ignored_dy_is_a_fault_only_if_the_script_gives_one(package, uses, slip, verdict):
+    class WithStatistic(torch.autograd.Function if package is torch else paddle.autograd.PyLayer):
+        forward = staticmethod(lambda _, x: (x.exp(), 2 * x))
+        backward = staticmethod(lambda _, ignored, dy: 2 * slip * dy)
+
+    x = leaf(3) if package is torch else paddle.to_tensor([1.0, 2.0], stop_gradient=False)
+    with watch() as report:
+        for k in uses:
+            WithStatistic.apply(x)[k].sum().backward()
+    assert report.verdict == verdict
+    assert ("gives output 0 no dy" in str(report)) == (verdict == "pass")
+
+
+class RightOnlyInReverse(torch.autograd.Function):
+    generate_vmap_rule = True
+    forward = staticmethod(lambda x: x.exp())
+    setup_context = staticmethod(lambda ctx, inputs, y: ctx.save_for_backward(y))
+    backward = staticmethod(lambda ctx, dy: dy * ctx.saved_tensors[0].detach())
+    jvp = staticmethod(lambda _, dx: 1 * dx)
+
+
+def with_dual(f, x):
+    with torch.no_grad(), torch.autograd.forward_ad.dual_level():
+        f(torch.autograd.forward_ad.make_dual(x.detach(), torch.ones(3)))
+
+
+@pytest.mark.parametrize(
+    ("use", "modes"),
+    [
+        (lambda f, x: f(x).sum().backward(), {"reverse": "pass"}),
+        (with_dual, {"forward": "fail"}),
+        (lambda f, x: torch.func.jvp(f, (x.detach(),), (torch.ones(3),)), {"forward": "fail"}),
+        (
+            lambda f, x: torch.autograd.grad(f(x).sum(), x, create_graph=True),
+            {"reverse": "pass", "second": "fail"},
+        ),
+    ],
+    ids=["backward", "dual", "jvp", "create_graph"],
+)
+def test_the_modes_are_those_that_the_block_takes(use, modes):
+    with watch() as report:
+        use(RightOnlyInReverse.apply, leaf(3))
+    rows = report.checks[0].report.inputs
+    assert {row.mode for row in rows} == modes.keys()
+    assert {row.mode for row in rows if row.verdict == "fail"} == {
+        mode for mode in modes if modes[mode] == "fail"
+    }
+    with watch(modes="reverse") as report:
+        use(RightOnlyInReverse.apply, leaf(3))
+    assert report
+
+
 def test_autocast_is_as_it_was():
     function = custom(
         lambda x: (x @ torch.eye(4)).float() * (1 + torch.is_autocast_enabled("cpu")),
