@@ -60,11 +60,13 @@ def test_a_fault_is_blamed_on_its_function_alone(cli, framework, fault):
 
 @frameworks
 @pytest.mark.parametrize("framework", ["torch", "paddle"])
-def test_the_script_ends_bit_for_bit_as_it_would(cli, framework):
+def test_the_script_ends_bit_for_bit_as_it_would(framework):
+    # Both in fresh processes: importing Paddle here has changed how many threads share a sum.
     script = SCRIPTS / f"train_{framework}.py"
-    alone = subprocess.run([sys.executable, script], capture_output=True, text=True, check=True)
-    assert "state " in alone.stdout
-    assert cli("paddle-gradcheck script", script).out.startswith(alone.stdout)
+    program = Path(sys.executable).with_name("paddle-gradcheck")
+    alone = subprocess.check_output([sys.executable, script], text=True)
+    assert "state " in alone
+    assert subprocess.check_output([program, "script", script], text=True).startswith(alone)
 
 
 @frameworks

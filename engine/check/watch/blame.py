@@ -9,14 +9,14 @@ from ..functions.function import Function
 from ..functions.modes import Inquiry
 from ..functions.reverse import first_failure
 from ..pair import results_of
-from ..report import Culprit, Mode, Report, Verdict
+from ..report import MOST_ROWS, Culprit, Mode, Report, Verdict
 from ..weights import random_dys
 from .hooks import finish_pending_calls, hooked
 from .recorder import Recorder
 from .verdicts import Examiner
 
-FEW_INPUTS = 3
-"""With more, or with a module, checking the parts first costs less than failing on each input."""
+LAYER_PARAMETERS = 2
+"""A module with more is a model. Checking its parts first costs less than failing on each input."""
 
 
 class ModelCheck(FunctionCheck):
@@ -25,7 +25,8 @@ class ModelCheck(FunctionCheck):
     def report_on(self, function: Function) -> Report:
         if not function.is_automatic or self.options.reference is not None:
             return super().report_on(function)
-        is_model = len(function.wrt) > FEW_INPUTS or any(x.lent for x in function.signature.leaves)
+        parameters = sum(function.signature.leaves[k].lent for k in function.wrt)
+        is_model = parameters > LAYER_PARAMETERS or len(function.wrt) > MOST_ROWS
         culprits = self._culprits(function) if is_model else ()
         if culprits and Mode.REVERSE in self.options.asked_modes:
             inquiry = Inquiry(function, None, self.seed, self.options)

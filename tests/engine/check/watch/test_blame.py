@@ -79,6 +79,15 @@ def test_a_part_that_is_right_only_in_its_place_fails_no_model():
     assert gradcheck(lambda x: Twice.apply(Twice.apply(layer(x), 2), 0.5), [torch.randn(2, 3)])
 
 
+def test_a_kernel_with_several_inputs_gets_a_verdict_on_each():
+    class Total(torch.autograd.Function):
+        forward = staticmethod(lambda _, *terms: sum(terms))
+        backward = staticmethod(lambda _, dy: (dy, dy, 2 * dy, dy, dy))
+
+    report = gradcheck(Total.apply, list(torch.randn(5, 3)))
+    assert [row.verdict for row in report.inputs] == ["pass", "pass", "fail", "pass", "pass"]
+
+
 def test_a_long_failing_report_prints_only_its_first_failures():
     layers = nn.Sequential(*(nn.Linear(2, 2) for _ in range(6)))
     report = gradcheck(lambda x: (y := layers(x)) + y.detach(), [torch.randn(2)])
