@@ -61,7 +61,7 @@ def test_a_fault_is_blamed_on_its_function_alone(cli, framework, fault):
 @frameworks
 @pytest.mark.parametrize("framework", ["torch", "paddle"])
 def test_the_script_ends_bit_for_bit_as_it_would(framework):
-    # Both in fresh processes: importing Paddle here has changed how many threads share a sum.
+    # Both as children: importing Paddle sets OMP_NUM_THREADS for those, which changes the rounding.
     script = SCRIPTS / f"train_{framework}.py"
     program = Path(sys.executable).with_name("paddle-gradcheck")
     alone = subprocess.check_output([sys.executable, script], text=True)
