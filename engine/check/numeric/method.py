@@ -181,6 +181,9 @@ def _is_shared(fault: Fault, gradients: Difference, outputs: Difference) -> bool
     """Whether a fault in float64 is far larger than all that sets the two types apart."""
     error, gap = abs(fault.analytic - fault.numeric), norm(gradients.gaps[fault.elements])
     size = max(abs(fault.analytic), abs(fault.numeric))
+    # The gap is from the given point. At a nearby one, the gradient may be on a far smaller scale.
+    there, here = (norm(g[fault.elements]) for g in (fault.site.gradient, gradients.given))
+    gap *= there / here if DECISIVE * there < here < math.inf else 1
     return (not gap and math.isnan(error)) or error > max(
         2 * gap, DECISIVE * outputs.relative * size
     )

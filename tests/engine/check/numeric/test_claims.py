@@ -61,6 +61,22 @@ def test_an_error_of_five_norms_fails_wherever_it_is(name, dtype, part):
     assert gradcheck(forward, x, wrong, widen=False).verdict == "fail"
 
 
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (1.00001, "fail")])
+def test_a_huge_gradient_at_the_point_hides_no_fault_that_float64_finds_nearby(factor, verdict):
+    def length(x):
+        return np.maximum(np.linalg.norm(x, axis=-1, keepdims=True), 1e-12)
+
+    def backward(x, dy):
+        y = x / length(x)
+        dx = (dy - y * (dy * y).sum(-1, keepdims=True)) / length(x)
+        dx[-1] *= factor
+        return (dx,)
+
+    padded = X[:8].astype("f")
+    padded[-2:] = 0
+    assert gradcheck(lambda x: x / length(x), [padded], backward).verdict == verdict
+
+
 def test_require_is_held_against_the_norm():
     x = [X.astype("e")]
     seen = gradcheck(np.tanh, x, tanh_grad, widen=False).inputs[0].resolution
