@@ -20,7 +20,7 @@ from .terminal import Terminal, command_text
 
 WORDS = "paddle-gradcheck.words"
 """The key in click's `meta` of the command line as it was typed."""
-_PROGRAM = "paddle-gradcheck"
+PROGRAM = "paddle-gradcheck"
 _STATUS = {Verdict.PASS: SUCCESS, Verdict.FAIL: CHECK_FAILED, Verdict.INCONCLUSIVE: INCONCLUSIVE}
 
 
@@ -35,7 +35,7 @@ class Output:
 
     def conclude(self, checks: Sequence[Check], replays: Mapping[int, str], error: str = "") -> int:
         """Report, and give the exit status. `error` is what cut the checks short."""
-        verdict, command = verdict_on(checks), command_text([_PROGRAM, *self.words])
+        verdict, command = verdict_on(checks), command_text([PROGRAM, *self.words])
         if error:
             verdict = Verdict.worst([verdict, Verdict.INCONCLUSIVE])
             self.terminal.error(error)
@@ -60,7 +60,7 @@ class Output:
                 label = f"{position + 1} {check.type} {check.name}"
                 network, feed = save_evidence(check.evidence, as_argument(folder), label)
                 words = ["net", network, "--feed", feed, *self._flags(check, plan)]
-                replays[position] = command_text([_PROGRAM, *words])
+                replays[position] = command_text([PROGRAM, *words])
         return replays
 
     def _flags(self, check: Check, plan: Plan) -> list[object]:

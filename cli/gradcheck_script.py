@@ -19,7 +19,7 @@ from ..engine.io.files import require_writable_folder
 from . import options
 from .entry import Command
 from .gradcheck_options import function_options
-from .gradcheck_output import Output, as_argument, reporting
+from .gradcheck_output import PROGRAM, Output, as_argument, reporting
 from .script import Script, printing_to
 from .signals import Terminated
 from .terminal import Terminal, command_text
@@ -145,4 +145,4 @@ def _saved(
             modes = [] if finding.modes == [Mode.REVERSE] else finding.modes
             words = ["script", *script.words, "--replay", file, *flags]
             words += [*(word for mode in modes for word in ("--mode", mode)), *arguments]
-            yield position, command_text(["paddle-gradcheck", *words])
+            yield position, command_text([PROGRAM, *words])

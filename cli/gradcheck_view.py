@@ -171,9 +171,8 @@ def _functions(checks: Sequence[Check], remarks: bool) -> Iterator[Text]:
     header = "function", "defined at", "called from", "calls", "verdict", "resolution"
     rows = [[text(title, "bold") for title in header]]
     for check in checks:
-        resolution = _resolution(
-            [row.resolution for row in check.report.inputs] * (not check.failed)
-        )
+        inputs = () if check.failed else check.report.inputs
+        resolution = _resolution([row.resolution for row in inputs])
         cells = map(text, [check.place, check.name or "-", f"{check.calls:,}"])
         rows.append(
             [text(check.type, "bold cyan"), *cells, _verdict(check.verdict), text(resolution)]

@@ -47,7 +47,8 @@ class ModelCheck(FunctionCheck):
                 finish_pending_calls()
             except UserCodeError:  # the check itself says so, or does not need reverse mode
                 return ()
-            findings = Examiner(recorder, self.seed, options, Path.cwd(), True).findings()
+            examiner = Examiner(recorder, self.seed, options, Path.cwd(), until_failure=True)
+            findings = examiner.findings()
         return tuple(
             Culprit(found.check.culprit, found.check.report)
             for found in findings

@@ -38,11 +38,10 @@ def hooks(recorder: Recorder) -> Iterator[None]:
     transformed = module.custom_function_call
 
     def apply(kind: Any, /, *args: Any, **kwargs: Any) -> Any:
-        definition = (torch.is_grad_enabled() or _has_tangents()) and watcher.notice(
-            kind, args, kwargs
-        )
+        is_differentiated = torch.is_grad_enabled() or _has_tangents()
+        definition = watcher.notice(kind, args, kwargs) if is_differentiated else None
         result = below.__get__(None, kind)(*args, **kwargs)
-        if definition:
+        if definition and recorder.is_recording:
             watcher.follow(definition, result)
         return result
 
@@ -117,11 +116,11 @@ class _Watcher:
         """To learn which outputs get a dy."""
 
         def before_backward(position: int, slot: int, dys: Sequence[Tensor | None]) -> None:
-            weighted = [position] * (dys[slot] is not None)
+            weighted = [] if dys[slot] is None else [position]
             self.recorder.notice_backward(definition, weighted, torch.is_grad_enabled())
 
         for position, y in enumerate(_tensors(result).values()):
-            if y.grad_fn and self.recorder.is_recording:
+            if y.grad_fn:
                 y.grad_fn.register_prehook(partial(before_backward, position, y.output_nr))
 
     def miss(self, kind: Any) -> None:
@@ -157,7 +156,8 @@ def _has_tangents() -> bool:
 def _modes(tensor: Tensor) -> set[Mode]:
     is_dual = _has_tangents() and forward_ad.unpack_dual(tensor).tangent is not None
     is_taped = tensor.requires_grad and torch.is_grad_enabled()
-    return {*[Mode.REVERSE] * is_taped, *[Mode.FORWARD] * is_dual}
+    taken = {Mode.REVERSE: is_taped, Mode.FORWARD: is_dual}
+    return {mode for mode, is_taken in taken.items() if is_taken}
 
 
 def _unwrapped(tensor: Tensor, jvp_levels: Collection[int]) -> tuple[Tensor, set[Mode]]:

@@ -88,7 +88,8 @@ class Recorder:
         with self._lock:
             if self.is_recording and (record := self.records.get(definition)):
                 record.weighted.update(weighted)
-                record.modes.update([Mode.SECOND] * is_taped)
+                if is_taped:
+                    record.modes.add(Mode.SECOND)
 
     def miss(self, definition: Definition, reason: str) -> None:
         with self._lock:
