@@ -52,15 +52,16 @@ class Script:
                 runpy.run_module(self.target, run_name="__main__", alter_sys=True)
             else:
                 runpy.run_path(str(Path(self.target).absolute()), run_name="__main__")
-            _await_threads(before)
         except SystemExit as end:
-            return f"{self.target} exited with {end.code!r}" if end.code else ""
+            if end.code:
+                return f"{self.target} exited with {end.code!r}"
         except Exception as error:
             trace = traceback.TracebackException.from_exception(error)
             trace.stack[:] = [frame for frame in trace.stack if not _is_scaffolding(frame.filename)]
             for line in "".join(trace.format()).splitlines():
                 print(printable(line), file=sys.stderr)
             return f"{self.target} raised {type(error).__name__}: {error}"
+        _await_threads(before)
         return ""
 
 

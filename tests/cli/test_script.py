@@ -169,11 +169,12 @@ def test_bad_input(cli, words, message):
 
 
 @frameworks
-def test_the_scripts_own_threads_are_awaited_and_a_pools_are_not(cli):
+@pytest.mark.parametrize("ending", ["", "sys.exit(0)"])
+def test_the_scripts_own_threads_are_awaited_and_a_pools_are_not(cli, ending):
     write(
         SINE + "import concurrent.futures, threading, time\n"
         "pool = concurrent.futures.ThreadPoolExecutor()\n"
         "pool.submit(step).result()\n"
-        "threading.Thread(target=lambda: (time.sleep(0.2), step(2.0))).start()\n"
+        "threading.Thread(target=lambda: (time.sleep(0.2), step(2.0))).start()\n" + ending
     )
     assert verdicts(cli("paddle-gradcheck script train.py --json")) == {"Sine": "fail"}
