@@ -8,6 +8,7 @@ from ..functions.check import FunctionCheck
 from ..functions.function import Function
 from ..functions.modes import Inquiry
 from ..functions.reverse import first_failure
+from ..options import CONTRACTS
 from ..pair import results_of
 from ..report import MOST_ROWS, Culprit, Mode, Report, Verdict
 from ..weights import random_dys
@@ -39,7 +40,10 @@ class ModelCheck(FunctionCheck):
 
     def _culprits(self, function: Function) -> tuple[Culprit, ...]:
         recorder, adapter = Recorder(), function.adapter
-        options = replace(self.options, contracts=False, require=None, sweep=None)
+        waived = {*CONTRACTS} - {"gradients written"}  # the one that explains a wrong gradient
+        options = replace(
+            self.options, waive=[*waived, *self.options.waived], require=None, sweep=None
+        )
         dys = random_dys(results_of(function.forward, function.inputs, "forward"), self.seed)
         with hooked(recorder, adapter.package):
             try:

@@ -1,5 +1,6 @@
 """Where a hand-written derivative is defined, and who calls it."""
 
+import contextlib
 import inspect
 import linecache
 import re
@@ -65,9 +66,10 @@ def callers() -> Iterator[FrameType]:
 
 
 def calling_function(package: Any) -> str:
-    """The innermost one that is not the framework's."""
+    """The innermost one that is not the framework's, nor a `with` statement's plumbing."""
+    foreign = package.__path__[0], contextlib.__file__
     codes = (frame.f_code for frame in callers())
-    outside = (code for code in codes if not code.co_filename.startswith(package.__path__[0]))
+    outside = (code for code in codes if not code.co_filename.startswith(foreign))
     return next((code.co_qualname for code in outside), "")
 
 

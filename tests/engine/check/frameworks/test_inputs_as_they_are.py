@@ -110,14 +110,18 @@ def test_an_output_off_the_tape_is_a_fault_if_it_is_an_inputs_only_way_out():
     assert "off the tape" in gradcheck(lambda x, w: (x.sin(), w.detach().sin()), [x, w]).cause
 
 
-def test_a_backward_that_leaves_zeros_unwritten():
+@pytest.mark.parametrize("leftover", [0.0, 7.0])
+def test_a_backward_that_leaves_zeros_unwritten(leftover):
     def backward(_, x, dy):
         dx = torch.empty_like(x)
+        if not torch.are_deterministic_algorithms_enabled():
+            dx.fill_(leftover)  # as the allocator may leave it
         dx[:3] = dy
         return dx
 
     report = gradcheck(custom(lambda x: x[:3].clone(), backward), [torch.randn(5)])
     assert "uninitialised memory in 2 of 5 elements, first at [3]" in report.cause
+    assert "ContextManager" not in report.cause
 
 
 def needs_every_dy():
