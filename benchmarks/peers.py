@@ -180,3 +180,23 @@ def jax_step(path, feed, device, form):
         lambda: jax.block_until_ready(gradient(leaves, constants))[1],
         lambda array: arranged(np.asarray(array), (0, 3, 1, 2)),
     )
+
+
+def module_step(path, feed, device, form, compiled=False):
+    """Of the module that is saved beside an exported model."""
+    import torch
+
+    module = torch.load(Path(path).with_suffix(".pt"), weights_only=False)
+    x, label = (torch.from_numpy(feed[name]) for name in ("x", "label"))
+    if form == "channels_last":
+        module.to(memory_format=torch.channels_last)
+        x = x.contiguous(memory_format=torch.channels_last)
+    loss, parameters = (
+        torch.compile(module) if compiled else module,
+        dict(module.named_parameters()),
+    )
+
+    def step():
+        return dict(zip(parameters, torch.autograd.grad(loss(x, label), [*parameters.values()])))
+
+    return step, torch.Tensor.numpy

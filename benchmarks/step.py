@@ -83,11 +83,15 @@ class Worker:
 
 
 def benchmark(net, peers, arguments, folder):
-    """Each runner's median step in each round, its peak memory, and how far gradients differ."""
     path, feed = HERE / "networks" / f"{net}.json", folder / "feed.npz"
     network = load_network(path)
     write_feed(network, feed)
     has_images = any(len(variable.shape) == 4 for variable in network.variables.values())
+    return compare(path, feed, peers, has_images, arguments)
+
+
+def compare(path, feed, peers, has_images, arguments):
+    """Each runner's median step in each round, its peak memory, and how far gradients differ."""
     forms = ["default", "channels_last"][: 1 + has_images]
     entrants = [("ours", "default"), *itertools.product(peers, forms)]
     workers = [Worker(*entrant, path, feed, arguments.device) for entrant in entrants]
@@ -99,13 +103,21 @@ def benchmark(net, peers, arguments, folder):
 
     difference = max(largest_difference(workers[0].gradients, w.gradients) for w in workers[1:])
     # In float32, a few values round to the other side of a kink.
-    assert difference < 5e-3, f"{net}: a peer's gradients differ from ours by {difference:.1e}"
+    assert difference < 5e-3, (
+        f"{path.name}: a peer's gradients differ from ours by {difference:.1e}"
+    )
     turns, peaks = {}, {}
     for runner in "ours", *peers:  # a peer gets the better of its forms on each count
         own = [worker for worker in workers if worker.runner == runner]
         turns[runner] = np.array(min((worker.turns for worker in own), key=np.median))
         peaks[runner] = min(worker.peak_bytes for worker in own)
     return turns, peaks, difference
+
+
+def print_row(cells, is_first):
+    if is_first:
+        print("| " + " | ".join(cells) + " |\n" + "|---" * len(cells) + "|")
+    print("| " + " | ".join(cells.values()) + " |", flush=True)
 
 
 def main():
@@ -136,9 +148,7 @@ def main():
             flops = product_flops(load_network(HERE / "networks" / f"{net}.json"))
             cells["share of peak"] = f"{flops / np.median(turns['ours']) / peak:.0%}"
         cells["gradients differ by"] = f"{difference:.0e}"
-        if len(ratios) == 1:
-            print("| " + " | ".join(cells) + " |\n" + "|---" * len(cells) + "|")
-        print("| " + " | ".join(cells.values()) + " |", flush=True)
+        print_row(cells, is_first=len(ratios) == 1)
 
     over_torch, over_faster = zip(*ratios)
     mean = statistics.geometric_mean

@@ -9,10 +9,12 @@ import gc
 import re
 import sys
 import time
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
-from peers import jax_step, torch_step
+from peers import jax_step, module_step, torch_step
 
 
 def our_step(path, feed, device, form):
@@ -23,7 +25,10 @@ def our_step(path, feed, device, form):
     from paddle_netop.kernels.devices import open_device
 
     settings = Settings(open_device(device), kernels="fast")  # as `paddle-run --repeat` has it
-    run = Run(load_network(path).with_backward(), {k: Fed(v) for k, v in feed.items()}, settings)
+    network = load_network(path)
+    if path.endswith(".onnx"):  # as in PyTorch, the data gets no gradient
+        network = replace(network, no_grad=(*network.no_grad, *feed))
+    run = Run(network.with_backward(), {k: Fed(v) for k, v in feed.items()}, settings)
 
     def step():
         results = run.step()
@@ -46,7 +51,8 @@ def reset_peak():
 
 
 def serve(runner, form, net, feed, device, gradients):
-    build = {"ours": our_step, "torch": torch_step, "jax": jax_step}[runner]
+    builders = {"ours": our_step, "torch": torch_step, "jax": jax_step, "eager": module_step}
+    build = builders.get(runner) or partial(module_step, compiled=True)
     build(net, dict(np.load(feed)), device, form)[0]()  # loads every library and kernel
     baseline = reset_peak()
 

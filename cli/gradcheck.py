@@ -197,6 +197,7 @@ def op_command(
     metavar="GLOB",
     help="Check only ops with this type, name or output, or only end-to-end. Repeatable.",
 )
+@options.optimizing
 @_operator_options
 def net_command(
     terminal: Terminal,

@@ -149,3 +149,12 @@ shaping = click.option(
     metavar="NAME=64,128",
     help="The shape of an input that is not fed. Repeatable.",
 )
+
+
+optimizing = click.option(
+    "--no-optimize",
+    "optimize",
+    flag_value=False,
+    default=True,
+    help="Run the net as written: no op is fused, and no memory is shared.",
+)

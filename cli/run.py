@@ -1,7 +1,7 @@
 """paddle-run"""
 
 import statistics
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -43,15 +43,9 @@ Examples:
 @options.output_option(
     "--save", help="Save what is reported, or the trained parameters: .npz, .safetensors or .npy."
 )
-@click.option("--profile", is_flag=True, help="Time each op.")
+@click.option("--profile", is_flag=True, help="Time each op, and each type of op.")
 @click.option("--repeat", type=click.IntRange(1), metavar="N", help="Time N whole steps.")
-@click.option(
-    "--no-optimize",
-    "optimize",
-    flag_value=False,
-    default=True,
-    help="Run the graph as written, each tensor in memory of its own.",
-)
+@options.optimizing
 @training_options
 @click.option(
     "--describe",
@@ -149,11 +143,13 @@ def _run_once(
                 "type": call.op.type,
                 "name": call.op.name,
                 "outputs": call.op.writes,
+                "backward": call.op.is_grad or call.op.generated is not None,
                 "kernel": "fast" if call.kernel.device else "plain",
                 "median_s": statistics.median(times),
             }
             for call, times in run.time_calls(repeat or 1).items()
         ]
+        report["profile_by_type"] = _totals_by_type(report["profile"])
     if not is_finite(*results.values()):
         terminal.note(run.first_non_finite())
     if terminal.wants_json:
@@ -162,6 +158,17 @@ def _run_once(
         show_run(terminal, report)
     if save:
         terminal.note(f"saved {len(results)} tensors in {save}")
+
+
+def _totals_by_type(calls: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    """Dearest first. An op that backward generates, such as a sum, counts as backward."""
+    totals: dict[str, dict[str, Any]] = {}
+    for call in calls:
+        kind = call["type"].removesuffix("_grad")
+        total = totals.setdefault(kind, {"type": kind, "calls": 0, "forward_s": 0, "backward_s": 0})
+        total["calls"] += 1
+        total["backward_s" if call["backward"] else "forward_s"] += call["median_s"]
+    return sorted(totals.values(), key=lambda total: -total["forward_s"] - total["backward_s"])
 
 
 def _refuse_flags(names: Collection[str], relation: str) -> None:

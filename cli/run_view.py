@@ -13,6 +13,8 @@ def show_run(terminal: Terminal, report: Mapping[str, Any]) -> None:
     if "profile" in report:
         terminal.line("")
         terminal.show(_profile_table(report["profile"]))
+        terminal.line("")
+        terminal.show(_totals_table(report["profile_by_type"]))
     terminal.line("")
     if report["fast_kernels"]:
         terminal.show(text(f"fast kernels: {', '.join(report['fast_kernels'])}", "dim"))
@@ -41,4 +43,14 @@ def _profile_table(calls: Sequence[Mapping[str, Any]]) -> Table:
         seconds = call["median_s"]
         names = text(call["type"]), text(call["name"] or call["outputs"][0])
         grid.add_row(*names, call["kernel"], seconds_text(seconds), f"{seconds / total:.0%}")
+    return grid
+
+
+def _totals_table(totals: Sequence[Mapping[str, Any]]) -> Table:
+    grid = table(["type"], ["calls", "forward", "backward", "share"])
+    step = sum(total["forward_s"] + total["backward_s"] for total in totals)
+    for total in totals:
+        seconds = total["forward_s"], total["backward_s"]
+        times = (seconds_text(each) if each else "" for each in seconds)
+        grid.add_row(text(total["type"]), str(total["calls"]), *times, f"{sum(seconds) / step:.0%}")
     return grid

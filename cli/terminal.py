@@ -1,5 +1,6 @@
 """What the commands print. Results go to stdout; progress and notes go to stderr."""
 
+import itertools
 import json
 import shlex
 import sys
@@ -13,6 +14,7 @@ from rich.table import Table
 from rich.text import Text
 
 from ..engine.io.jsonfile import strict
+from ..kernels.concurrency import on_compiling
 from ..kernels.errors import printable
 
 
@@ -43,7 +45,10 @@ class Terminal:
 
     @contextmanager
     def progress(self, title: str, total: int | None) -> Iterator[Callable[..., None]]:
-        """A bar, on a terminal only. Yields `advance(new_title=None)`."""
+        """A bar, on a terminal only, with any kernel that is being compiled beside it.
+
+        Yields `advance(new_title=None)`.
+        """
         if not self.err.is_terminal:
             yield lambda title=None: None
             return
@@ -54,12 +59,19 @@ class Terminal:
             progress.BarColumn(),
             progress.MofNCompleteColumn(),
             progress.TimeElapsedColumn(),
+            progress.TextColumn("{task.fields[aside]}", style="dim", markup=False),
         )
         with progress.Progress(*columns, console=self.err, transient=True) as bar:
-            task = bar.add_task(printable(title), total=total)
-            yield lambda title=None: bar.update(
-                task, advance=1, description=title and printable(title)
-            )
+            task = bar.add_task(printable(title), total=total, aside="")
+            numbers = itertools.count(1)
+
+            def show(kernel: str) -> None:
+                bar.update(task, aside=f"compiling kernel {next(numbers)}: {kernel}", refresh=True)
+
+            with on_compiling(show):
+                yield lambda title=None: bar.update(
+                    task, advance=1, description=title and printable(title), aside=""
+                )
 
 
 def text(content: object, style: str = "") -> Text:

@@ -2,7 +2,8 @@
 
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
@@ -19,6 +20,24 @@ if hasattr(os, "register_at_fork"):
         os.register_at_fork(
             before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
         )
+
+
+_listeners: list[Callable[[str], object]] = []
+
+
+@contextmanager
+def on_compiling(listener: Callable[[str], object]) -> Iterator[None]:
+    """Meanwhile, `listener` is told the name of each kernel that is about to be compiled."""
+    _listeners.append(listener)
+    try:
+        yield
+    finally:
+        _listeners.remove(listener)
+
+
+def compiling(kernel: Callable[..., Any]) -> None:
+    for listener in _listeners:
+        listener(kernel.__module__.rpartition(".")[2])
 
 
 class cached_property(Generic[T]):

@@ -40,6 +40,15 @@ class Slot:
         return self.differentiable and self.dtype != "int"
 
 
+@dataclass(frozen=True, kw_only=True)
+class Saved(Slot):
+    """An output that is only there for backward, and so is no result of a net."""
+
+    optional: bool = True
+    differentiable: bool = False
+    grad_needs: Need | None = "value"
+
+
 @dataclass(eq=False)
 class Signature:
     """What a file may say of an op of this type."""

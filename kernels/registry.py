@@ -18,6 +18,21 @@ Slots = Sequence[str | Slot]
 _BUILT_IN = f"{__package__}.ops"
 _FAST_PACKAGES = {"cpu": f"{__package__}.cpu", "gpu": f"{__package__}.cuda"}
 _registered: dict[str, Operator | Composite] = {}
+_built_in: dict[str, Operator] = {}
+
+_ASIDE = "builtin."
+_RESERVED = """
+    abs add add_two argmax batch_norm cast_like clip compare concat context_projection conv2d cos
+    cos_sim cross_map_normal cumsum dropout elementwise_add elementwise_div elementwise_max
+    elementwise_mul elementwise_pow elementwise_sub erf exp expand fc fill_ones_like
+    fill_zeros_like gather gelu integer_binary integer_reduce layer_norm log log_softmax
+    lookup_table lstm_unit matmul mean mul onehot_cross_entropy pad pool2d prelu recurrent
+    reduce_max reduce_mean reduce_sum relu reshape rowwise_add scale scatter sequence_pool sgd
+    sigmoid sin slice softmax softmax_with_cross_entropy split sqrt sum tanh to_integer transpose
+    where
+"""
+"""The names that a plugin can take only with `replace`. Any other may have been a plugin's before
+it was ours, so there the built-in operator steps aside, to `builtin.NAME`."""
 
 
 def operator(
@@ -78,6 +93,30 @@ def registered() -> dict[str, Operator | Composite]:
     return dict(sorted(_registered.items()))
 
 
+def built_in(name: str) -> Operator:
+    """Our own operator of this name, whatever a plugin has put in its place."""
+    _load_built_in()
+    return _built_in[name]
+
+
+def standard_name(name: str) -> str:
+    """What the operator that does the job of our `name` is called now."""
+    return _ASIDE + name if _ASIDE + name in _registered else name
+
+
+def as_built_in() -> dict[Operator, str]:
+    """The names of our operators that have no kernel of a plugin's."""
+
+    def is_untouched(declared: Operator | None) -> bool:
+        kernels = (declared.plain, declared.rule, *declared.variants) if declared else ()
+        functions = (getattr(kernel.function, "func", kernel.function) for kernel in kernels)
+        return all(function.__module__.startswith(f"{__package__}.") for function in functions)
+
+    return {
+        op: name for name, op in _built_in.items() if is_untouched(op) and is_untouched(op.grad)
+    }
+
+
 def fast_kernels(declared: Operator, device: str) -> list[Kernel]:
     """The operator's variants for a device, best first.
 
@@ -116,9 +155,13 @@ def _slots(slots: Slots) -> tuple[Slot, ...]:
 
 
 def _register(declared: Operator | Composite, aliases: Sequence[str], replace: bool) -> None:
+    name = declared.type
     if not declared.plain.function.__module__.startswith(_BUILT_IN):
         _load_built_in()  # first, so that a clash is blamed on the newcomer
-    name = declared.type
+        for taken in () if replace else (name, *aliases):
+            _step_aside(taken)
+    elif isinstance(declared, Operator):
+        _built_in[name] = declared
     require(name != "net" and not name.endswith("_grad"), f"the type {name!r} is reserved")
     slots = [slot.name for slot in declared.inputs + declared.outputs]
     require(len(set(slots)) == len(slots), f"{name}: two slots have the same name")
@@ -128,6 +171,15 @@ def _register(declared: Operator | Composite, aliases: Sequence[str], replace: b
     )
     inherited = [alias for alias, other in _registered.items() if other.type == name]
     _registered.update(dict.fromkeys([name, *aliases, *inherited], declared))
+
+
+def _step_aside(name: str) -> None:
+    ours = _built_in.get(name)
+    if ours and _registered.get(name) is ours and name not in _RESERVED.split():
+        ours.type = _ASIDE + name
+        if ours.grad:
+            ours.grad.type = f"{ours.type}_grad"
+        _registered[ours.type] = _registered.pop(name)
 
 
 @functools.cache

@@ -2,10 +2,10 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from ...kernels.concurrency import cached_property
-from ...kernels.declaration import GRAD
+from ...kernels.declaration import GRAD, Saved
 from ...kernels.errors import InputError, located, unknown
 from ...kernels.spelling import Vocabulary
 from ...kernels.variable import Variable
@@ -34,6 +34,8 @@ class Network:
     """Its parameters' values came with it, from a model or a weights file."""
     overwrites: Mapping[str, str] | None = None
     """The name that each later value, such as `h@1`, overwrites. None goes by the names."""
+    forward: "Network | None" = field(default=None, init=False, compare=False, repr=False)
+    """The network that `with_backward` made this one from."""
 
     def validate(self) -> None:
         written = dict.fromkeys(self.net.outputs)
@@ -102,7 +104,9 @@ class Network:
         gradients = NetOp(self.backward().ops, name=BACKWARD).seal()
         seeds = [generated_op("fill_ones_like", [v], v + GRAD, "seed") for v in self.starts]
         net = NetOp([*self.net.ops, *seeds, gradients]).seal()
-        return replace(self, net=net, loss=None, no_grad=())
+        whole = replace(self, net=net, loss=None, no_grad=())
+        vars(whole)["forward"] = self  # which `replace` leaves out, so it never outlives the net
+        return whole
 
     @property
     def seeded(self) -> dict[str, str]:
@@ -116,7 +120,8 @@ class Network:
         if any(op.is_grad for op in forward):
             forward = [op for op in forward if not _is_backward(op)]
         read = {name for op in forward for name in op.reads}
-        final = {name for op in forward for name in op.writes} - read
+        outputs = (entry for op in forward for entry in op.output_entries())
+        final = {name for slot, name in outputs if not isinstance(slot, Saved)} - read
         wanted = {*final, self._last_loss, *self.seeded.values()}
         wanted |= {name + GRAD for name in self.variables}
         return {name: value for name, value in self.tensors.items() if value in wanted}

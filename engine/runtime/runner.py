@@ -2,7 +2,7 @@
 
 import fnmatch
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -11,8 +11,9 @@ from ...kernels.arrays import Array
 from ...kernels.declaration import GRAD
 from ...kernels.devices import CPU, Device
 from ...kernels.errors import InputError, located, require, unknown
-from ...kernels.spec import Shape
+from ...kernels.spec import Shape, Spec
 from ...kernels.variable import cast
+from ..graph.fusion import fused
 from ..graph.infer import infer
 from ..graph.network import Network
 from .call import Call, Context, KernelChoice
@@ -53,9 +54,9 @@ class Run:
         _feed_seeds(inputs, {seeds[name]: feed[name] for name in seeds if name in feed})
         with located(network.source):
             self.fetched = _matching(network, fetch) if fetch else network.results()
-            ops = [op for op in network.net.leaves() if inputs.specs.keys().isdisjoint(op.writes)]
             keep = self.fetched.values() if settings.optimize else None
-            self.program = Program(ops, inputs.specs, keep, settings.context())
+            optimized = network if keep is None else _fused(network, inputs, keep)
+            self.program = _program(optimized, inputs.specs, keep, settings.context())
         values = inputs.values(settings.seed)
         with located(network.source):
             self.program.feed(values)
@@ -67,7 +68,11 @@ class Run:
         return {name: results[value] for name, value in self.fetched.items()}
 
     def first_non_finite(self) -> str:
-        return f"{self.network.source}: {self.program.first_non_finite()}"
+        """In the net as it is written, so that the op is one that the user knows."""
+        specs = self.program.inputs
+        program = _program(self.network, specs, self.fetched.values(), self.program.context)
+        program.feed({name: self.program.scope[name] for name in specs})
+        return f"{self.network.source}: {program.first_non_finite()}"
 
     def offsets(self) -> dict[str, Array]:
         """The offsets of the fetched sequences, as a feed would give them."""
@@ -108,6 +113,27 @@ def check_shapes(network: Network, shapes: Mapping[str, Shape]) -> None:
     specs = settle_inputs(network, {}, shapes=shapes).specs
     with located(network.source):
         infer(network.net.leaves(), specs)
+
+
+def _fused(network: Network, inputs: Inputs, keep: Collection[str]) -> Network:
+    """The parts of a gradient that backward sums exist only in the net as it is written."""
+    forward = network.forward or network
+    values = {name.removesuffix(GRAD) for name in keep}
+    if not values <= {*forward.variables, *forward.net.outputs}:
+        return network
+    specs = {name: inputs.specs[name] for name in forward.variables}
+    changed = fused(forward, specs, {*values, *keep}, inputs.fed)
+    if changed is forward:
+        return network
+    return changed.with_backward() if network.forward else changed
+
+
+def _program(
+    network: Network, specs: Mapping[str, Spec], keep: Collection[str] | None, context: Context
+) -> Program:
+    """Without the ops whose results are fed."""
+    ops = [op for op in network.net.leaves() if specs.keys().isdisjoint(op.writes)]
+    return Program(ops, specs, keep, context)
 
 
 def _matching(network: Network, patterns: Sequence[str]) -> dict[str, str]:

@@ -3,11 +3,14 @@
 import numpy as np
 
 from ..arrays import Array
-from ..ops.arithmetic import add, add_two, rowwise_add
+from ..ops.arithmetic import add, add_two, rowwise_add, scale
 from ..spec import Spec
 from .jit import compiled
 from .rows import add_row, copy_row
 from .threads import share, share_sum, share_ufunc
+from .traced import vectorise
+
+vectorise(scale)
 
 
 @add_two.fast("cpu", overwrites="X")

@@ -1,24 +1,29 @@
-"""Products of equal shapes, shared among threads."""
+"""Arithmetic that broadcasts, with the sums of its gradients in the same loop."""
 
 import numpy as np
 
 from ..arrays import Array
-from ..ops.broadcasting import elementwise_mul
+from ..ops.broadcasting import elementwise_add, elementwise_div, elementwise_mul, elementwise_sub
 from ..spec import Spec
-from .threads import share_ufunc
+from .elementwise import evaluate, repays, same
+from .traced import vectorise
+
+vectorise(elementwise_add, backward=False)
+vectorise(elementwise_sub, backward=False)
+vectorise(elementwise_mul)
+vectorise(elementwise_div)
 
 
-def _equal_shapes(x: Spec, y: Spec, *_dout: Spec) -> bool:
-    return x.shape == y.shape
+def _summed(dout: Array, like: Spec) -> Array:
+    if like.size == dout.size:
+        return dout.reshape(like.shape)
+    total = np.empty(like.shape, dout.dtype)
+    evaluate(same, [dout], [total])
+    return total
 
 
-@elementwise_mul.fast("cpu", when=_equal_shapes)
-def shared_mul(x: Array, y: Array, *, out: Array) -> None:
-    share_ufunc(np.multiply, x, y, out)
-
-
-@elementwise_mul.fast_backward("cpu", when=_equal_shapes)
-def shared_mul_grad(x: Array, y: Array, dout: Array, *, out: tuple[Array, Array]) -> None:
-    for gradient, other in zip(out, (y, x)):
-        if gradient is not None:
-            share_ufunc(np.multiply, dout, other, gradient)
+@elementwise_add.fast_backward("cpu", when=repays)
+def shared_add_grad(
+    x: Spec, y: Spec, dout: Array, *, wanted: tuple[bool, bool]
+) -> tuple[Array, ...]:
+    return tuple(_summed(dout, like) if needed else None for like, needed in zip((x, y), wanted))

@@ -9,6 +9,8 @@ from typing import Any
 from numba.core.caching import FunctionCache
 from numba.core.serialize import dumps
 
+from ..concurrency import compiling
+
 # numba watches a kernel's own file, but not those of the helpers that are compiled into it.
 _HERE = Path(__file__).parent
 _SOURCES = [*sorted(_HERE.glob("*.py")), _HERE.parent / "formulas.py"]
@@ -20,15 +22,19 @@ class KernelCache(FunctionCache):  # type: ignore[misc]
 
     def __init__(self, function: Any) -> None:
         super().__init__(function)
+        self.function = function
         self._cache_file: Any = _CheckedFiles(self._cache_file)
 
     def load_overload(self, signature: Any, context: Any) -> Any:
         try:
-            return super().load_overload(signature, context)
+            found = super().load_overload(signature, context)
         except Exception:  # a damaged pickle can raise anything
             with contextlib.suppress(OSError):
                 self.flush()  # or a damaged index would fail every save too
-            return None
+            found = None
+        if found is None:
+            compiling(self.function)
+        return found
 
     def save_overload(self, signature: Any, compiled: Any) -> None:
         with contextlib.suppress(Exception):

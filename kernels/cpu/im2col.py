@@ -11,7 +11,7 @@ from ..ops.conv import by_group
 from ..windows import Window
 from .jit import compiled
 from .scratch import scratch
-from .simd import SHORT, add_short, copy_short
+from .simd import SHORT, add_short, copy_every_other, copy_short
 
 _BLOCK_BYTES = 1 << 20
 _LEAST_COLUMNS = 256  # fewer would not repay BLAS's packing of the filters
@@ -20,11 +20,14 @@ _LEAST_COLUMNS = 256  # fewer would not repay BLAS's packing of the filters
 @compiled
 def _unfold(images: Array, taps: Array, rows: Array, width: int, step: int, columns: Array) -> None:
     """Each tap sees a run of `width` values, `step` apart, in each output row."""
-    to, whole = 0, width - width % SHORT if step == 1 else 0
+    to, whole = 0, width - width % SHORT if step <= 2 else 0
     for tap in taps:
         for row in rows:
             for i in range(0, whole, SHORT):
-                copy_short(images, tap + row + i, columns, to + i, ())
+                if step == 1:
+                    copy_short(images, tap + row + i, columns, to + i, ())
+                else:
+                    copy_every_other(images, tap + row + 2 * i, columns, to + i, ())
             for i in range(whole, width):
                 columns[np.uintp(to + i)] = images[np.uintp(tap + row + i * step)]
             to += width

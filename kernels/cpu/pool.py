@@ -1,11 +1,15 @@
 """Pooling, a window at a time, without padded copies."""
 
+import math
+
 import numpy as np
 
 from ..arrays import Array
 from ..ops.pool import pool2d
-from ..windows import Pair
+from ..spec import Spec
+from ..windows import Pair, Window
 from .jit import compiled, inlined
+from .max_pool import over_slabs
 from .rows import clear
 from .threads import share
 
@@ -13,6 +17,7 @@ Geometry = tuple[int, int, int, int, int, int]
 """The window's size, its strides and the paddings."""
 
 _HALVING = (2, 2, 2, 2, 0, 0)  # so common that it gets code of its own, with the loops unrolled
+_LEAST_CHANNELS, _MOST_TAPS = 8, 25  # for vectors, which unroll a window
 _COST = 4  # elements moved in the time that one is pooled
 
 
@@ -112,3 +117,21 @@ def fused_pool_grad(
     out: Array,
 ) -> None:
     _over_planes(_backward, [x, y, dy, out], (*ksize, *(strides or ksize), *paddings), pool_type)
+
+
+def _overlap(x: Spec, *_others: Spec, ksize: Pair, pool_type: str, strides: Pair | None) -> bool:
+    is_wide = x.size > 0 and x.shape[1] >= _LEAST_CHANNELS
+    overlaps = math.prod(strides or ksize) < math.prod(ksize) <= _MOST_TAPS
+    return pool_type == "max" and is_wide and overlaps
+
+
+@pool2d.fast("cpu", when=_overlap)
+def vector_pool(x: Array, *, ksize: Pair, strides: Pair, paddings: Pair, out: Array) -> None:
+    over_slabs([x, out], Window(x.shape[2:], ksize, strides, paddings))
+
+
+@pool2d.fast_backward("cpu", when=_overlap)
+def vector_pool_grad(
+    x: Array, y: Array, dy: Array, *, ksize: Pair, strides: Pair, paddings: Pair, out: Array
+) -> None:
+    over_slabs([x, y, dy, out], Window(x.shape[2:], ksize, strides, paddings))

@@ -1,15 +1,18 @@
 """Large matrix products, shared among our threads."""
 
+import math
+
 import numpy as np
 
 from ..arrays import Array
-from ..ops.product import mul
+from ..ops.product import as_matrix, linear, matmul, mul
 from ..spec import Spec
-from . import threads
+from .elementwise import evaluate, same
+from .gemm import FLOPS_PER_ELEMENT, gemm, suits
 from .threads import one_blas_thread, share, share_sum
 
-FLOPS_PER_ELEMENT = 32
-"""Multiply-adds that BLAS does in the time that moving one element takes."""
+_THREADED = 1 << 18
+"""With more multiply-adds than this, BLAS would start its own threads."""
 
 
 def _rows(a: Array, b: Array, out: Array, start: int, stop: int) -> None:
@@ -24,17 +27,16 @@ def _inner(a: Array, b: Array, out: Array, start: int, stop: int) -> None:
     np.matmul(a[:, start:stop], b[start:stop], out=out)
 
 
-def _whole(products: list[tuple[Array, Array, Array]], start: int, stop: int) -> None:
-    for a, b, out in products[start:stop]:
-        np.matmul(a, b, out=out)
-
-
 def _work(a: Array, b: Array, out: Array) -> int:
-    return int(out.size * len(b) // FLOPS_PER_ELEMENT + a.size + b.size + out.size)
+    return int(out.size * a.shape[-1] // FLOPS_PER_ELEMENT + a.size + b.size + out.size)
+
+
+def product(a: Array, b: Array, out: Array) -> None:
+    (gemm if suits(out) else _by_blas)(a, b, out)
 
 
 @one_blas_thread()
-def product(a: Array, b: Array, out: Array) -> None:
+def _by_blas(a: Array, b: Array, out: Array) -> None:
     """Cut along the longest axis, so that what every thread must pack is the smallest operand."""
     (rows, inner), columns = a.shape, b.shape[1]
     work = _work(a, b, out)
@@ -47,8 +49,7 @@ def product(a: Array, b: Array, out: Array) -> None:
 
 
 def _is_large(x: Spec, y: Spec, *_dout: Spec) -> bool:
-    """Large enough that BLAS would start its own threads."""
-    return x.shape[0] * y.size > 1 << 18
+    return x.shape[0] * y.size > _THREADED
 
 
 @mul.fast("cpu", when=_is_large)
@@ -60,11 +61,65 @@ def shared_mul(x: Array, y: Array, *, out: Array) -> None:
 def shared_mul_grad(x: Array, y: Array, dout: Array, *, out: tuple[Array, Array]) -> None:
     dx, dy = out
     flat = len(x), len(y)
-    products = [] if dx is None else [(dout, y.T, dx.reshape(flat))]
-    products += [] if dy is None else [(x.reshape(flat).T, dout, dy)]
-    if len(products) == threads.THREADS:  # one each, so that no operand is packed twice
-        with one_blas_thread():
-            share(_whole, len(products), _work(*products[0]), products)
+    if dx is not None:
+        product(dout, y.T, dx.reshape(flat))
+    if dy is not None:
+        product(x.reshape(flat).T, dout, dy)
+
+
+def _by_one_matrix(x: Spec, y: Spec, *_dout: Spec) -> bool:
+    return y.ndim == 2 <= x.ndim and x.size * y.shape[1] > _THREADED
+
+
+@matmul.fast("cpu", when=_by_one_matrix)
+def shared_matmul(x: Array, y: Array, *, out: Array) -> None:
+    product(as_matrix(x), y, as_matrix(out))
+
+
+@matmul.fast_backward("cpu", when=_by_one_matrix)
+def shared_matmul_grad(x: Array, y: Array, dout: Array, *, out: tuple[Array, Array]) -> None:
+    shared_linear_grad(x, y, None, dout, transposed=False, out=(*out, None))
+
+
+def _is_large_layer(x: Spec, w: Spec, *_others: Spec | None) -> bool:
+    return math.prod(x.shape[:-1]) * w.size > _THREADED
+
+
+@linear.fast("cpu", when=_is_large_layer)
+def shared_linear(x: Array, w: Array, bias: Array | None, *, transposed: bool, out: Array) -> None:
+    x, w, out = as_matrix(x), w.T if transposed else w, as_matrix(out)
+    if suits(out):
+        gemm(x, w, out, bias)
     else:
-        for operands in products:
-            product(*operands)
+        _by_blas(x, w, out)
+        out += 0 if bias is None else bias
+
+
+@linear.fast_backward("cpu", when=_is_large_layer)
+def shared_linear_grad(
+    x: Array, w: Array, bias: Spec | None, dout: Array, *, transposed: bool, out: tuple[Array, ...]
+) -> None:
+    (dx, dw, dbias), x, dout = out, as_matrix(x), as_matrix(dout)
+    if dbias is not None:
+        evaluate(same, [dout], [dbias])
+    if dw is not None:
+        product(*((dout.T, x) if transposed else (x.T, dout)), dw)
+    if dx is not None:
+        product(dout, w if transposed else w.T, as_matrix(dx))
+
+
+def _is_stacked(x: Spec, y: Spec, *_dout: Spec) -> bool:
+    alike = x.ndim == y.ndim > 2 and x.shape[:-2] == y.shape[:-2]
+    return alike and x.size * y.shape[-1] > _THREADED
+
+
+@matmul.fast("cpu", when=_is_stacked)
+def stacked_matmul(x: Array, y: Array, *, out: Array) -> None:
+    gemm(x, y, out)
+
+
+@matmul.fast_backward("cpu", when=_is_stacked)
+def stacked_matmul_grad(x: Array, y: Array, dout: Array, *, out: tuple[Array, Array]) -> None:
+    for a, b, gradient in (dout, y.mT, out[0]), (x.mT, dout, out[1]):
+        if gradient is not None:
+            gemm(a, b, gradient)

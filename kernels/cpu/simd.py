@@ -84,6 +84,14 @@ def _transpose(builder: Any, source: _Memory, target: _Memory, strides: list[Any
         target.store(value, (row, strides[1]))
 
 
+def _every_other(builder: Any, source: _Memory, target: _Memory, _strides: list[Any]) -> None:
+    """The second load starts one early, so that it ends on the last value that is needed."""
+    halves = source.load(), source.load((SHORT - 1, source.start.type(1)))
+    order = [2 * i + (i >= SHORT // 2) for i in range(SHORT)]
+    target.store(builder.shuffle_vector(*halves, ir.VectorType(ir.IntType(32), SHORT)(order)))
+
+
+copy_every_other = _mover(SHORT, _every_other)
 copy_short = _mover(SHORT, lambda _builder, source, target, _strides: target.store(source.load()))
 add_short = _mover(
     SHORT, lambda _builder, source, target, _strides: target.store(source.load(), add=True)

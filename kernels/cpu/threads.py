@@ -5,6 +5,8 @@ hold BLAS to one thread, and each part of a product runs on one of ours. The poo
 because `concurrent.futures` takes 150 µs longer to hand a part over and back.
 """
 
+import atexit
+import ctypes
 import functools
 import os
 import threading
@@ -38,7 +40,7 @@ def share(task: Callable[..., T], count: int, work: int, *arguments: Any) -> lis
     replies: list[SimpleQueue[Any]] = [SimpleQueue() for _ in range(1, parts)]
     for part, reply in enumerate(replies, 1):
         span = count * part // parts, count * (part + 1) // parts
-        _inbox(os.getpid(), part).put((functools.partial(task, *arguments, *span), reply))
+        _worker(os.getpid(), part).give(functools.partial(task, *arguments, *span), reply)
     try:
         first = task(*arguments, 0, count // parts)
     finally:
@@ -65,24 +67,55 @@ def share_sum(task: Callable[..., None], count: int, work: int, *arguments: Any)
         total += own
 
 
-@functools.cache
-def _inbox(_process: int, _worker: int) -> SimpleQueue[Any]:
-    """Starts a worker at its first use. A forked process has none of its parent's."""
-    inbox: SimpleQueue[Any] = SimpleQueue()
+def keep_awake(worker: int, wait: Callable[[int, Any], None], mailbox: int) -> None:
+    """Have a worker call `wait(mailbox, flag)`, which must return once the flag is set."""
+    _worker(os.getpid(), worker).keep_awake(wait, mailbox)
 
-    def serve(task: Callable[[], object], reply: SimpleQueue[Any]) -> None:
-        try:
-            reply.put(task())
-        except Exception as error:
-            reply.put(error)
+
+class _Worker:
+    def __init__(self) -> None:
+        self._inbox: SimpleQueue[Any] = SimpleQueue()
+        self._recall = ctypes.c_int64()
+        self._is_waiting = False
+        threading.Thread(target=self._work, daemon=True).start()
+        atexit.register(self._come_back, os.getpid())
+
+    def give(self, task: Callable[[], object], reply: SimpleQueue[Any]) -> None:
+        self._recall.value = 1
+        self._inbox.put(functools.partial(_answer, task, reply))
+
+    def keep_awake(self, wait: Callable[[int, Any], None], mailbox: int) -> None:
+        def waiting() -> None:
+            wait(mailbox, ctypes.byref(self._recall))
+            self._is_waiting = False
+
+        if not self._is_waiting:
+            self._is_waiting, self._recall.value = True, 0
+            self._inbox.put(waiting)
+
+    def _come_back(self, process: int) -> None:
+        """From machine code that is about to be freed."""
+        if self._is_waiting and process == os.getpid():
+            self.give(lambda: None, reply := SimpleQueue[Any]())
+            reply.get()
 
     @np.errstate(all="ignore")  # each thread has its own setting
-    def work() -> None:
+    def _work(self) -> None:
         while True:
-            serve(*inbox.get())
+            self._inbox.get()()
 
-    threading.Thread(target=work, daemon=True).start()
-    return inbox
+
+def _answer(task: Callable[[], object], reply: SimpleQueue[Any]) -> None:
+    try:
+        reply.put(task())
+    except Exception as error:
+        reply.put(error)
+
+
+@functools.cache
+def _worker(_process: int, _number: int) -> _Worker:
+    """It starts at its first use. A forked process has none of its parent's."""
+    return _Worker()
 
 
 @contextmanager

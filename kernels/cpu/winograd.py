@@ -38,13 +38,20 @@ _from_image, _to_image = sandwich(_B.T.tolist()), sandwich(_B.tolist(), add=True
 _to_output, _from_output = sandwich(_A.T.tolist()), sandwich(_A.tolist())
 
 _BLOCK_TILES = 128
+CENTRE = 7
+"""The product at (1, 1), which every output gets once."""
+
+
+def is_possible(channels: int, filters: int, window: Window, groups: int) -> bool:
+    """On a smaller image, much of each tile would lie outside it."""
+    plain = (*window.size, *window.strides, *window.dilations, groups) == (3, 3, 1, 1, 1, 1, 1)
+    return plain and min(window.positions) >= 7 and channels % WIDE == filters % WIDE == 0
 
 
 def applies(channels: int, filters: int, batch: int, window: Window, groups: int) -> bool:
-    """Transforming the filters is repaid only over many tiles, and whole ones."""
-    plain = (*window.size, *window.strides, *window.dilations, groups) == (3, 3, 1, 1, 1, 1, 1)
-    enough = min(window.positions) >= 7 and batch * math.prod(window.positions) >= 16 * 48
-    return plain and enough and channels % WIDE == filters % WIDE == 0
+    """Transforming the filters is repaid only over many tiles."""
+    enough = batch * math.prod(window.positions) >= 16 * 48
+    return enough and is_possible(channels, filters, window, groups)
 
 
 @inlined
@@ -72,7 +79,7 @@ def _transpose(
             )
 
 
-def _to_canvas(images: Array, top: int, left: int, canvas: Array) -> bool:
+def to_canvas(images: Array, top: int, left: int, canvas: Array) -> bool:
     """From [image, channel, row, column] into [image, slab, row, column, lane], at (top, left).
 
     Stops and gives False at an image with an outlier. A search of its own would wait for memory.
@@ -98,7 +105,7 @@ def _bits_to_canvas(images: Array, top: int, left: int, canvas: Array) -> bool:
 
 
 @compiled
-def _from_canvas(canvas: Array, top: int, left: int, images: Array) -> None:
+def from_canvas(canvas: Array, top: int, left: int, images: Array) -> None:
     count, channels, height, width = images.shape
     source, target, (rows, line) = canvas.ravel(), images.ravel(), canvas.shape[2:4]
     for slab in range(count * channels // WIDE):
@@ -109,8 +116,11 @@ def _from_canvas(canvas: Array, top: int, left: int, images: Array) -> None:
 
 
 @compiled
-def _transform(step: int, canvas: Array, corners: Array, products: Array) -> None:
-    """Move the tiles at `corners`, each (image, row, column), to or from [36, tile, channel]."""
+def transform(step: int, canvas: Array, corners: Array, products: Array, first: int) -> None:
+    """Move the tiles at `corners`, each (image, row, column), to or from [36, tile, channel].
+
+    There they start at tile `first`.
+    """
     (_, slabs, rows, line, _), pixels, flat = canvas.shape, canvas.ravel(), products.ravel()
     plane = products.shape[1] * slabs * WIDE
     inwards, outwards = (line * WIDE, WIDE, 6 * plane, plane), (6 * plane, plane, line * WIDE, WIDE)
@@ -118,18 +128,18 @@ def _transform(step: int, canvas: Array, corners: Array, products: Array) -> Non
         image, row, column = corners[tile, 0], corners[tile, 1], corners[tile, 2]
         for slab in range(slabs):
             pixel = (((image * slabs + slab) * rows + row) * line + column) * WIDE
-            product = (tile * slabs + slab) * WIDE
-            if step == _FROM_IMAGE:
+            product = ((first + tile) * slabs + slab) * WIDE
+            if step == FROM_IMAGE:
                 _from_image(pixels, pixel, flat, product, inwards)
-            elif step == _FROM_OUTPUT:
+            elif step == FROM_OUTPUT:
                 _from_output(pixels, pixel, flat, product, inwards)
-            elif step == _TO_OUTPUT:
+            elif step == TO_OUTPUT:
                 _to_output(flat, product, pixels, pixel, outwards)
             else:
                 _to_image(flat, product, pixels, pixel, outwards)
 
 
-_FROM_IMAGE, _FROM_OUTPUT, _TO_OUTPUT, _TO_IMAGE = range(4)
+FROM_IMAGE, FROM_OUTPUT, TO_OUTPUT, TO_IMAGE = range(4)
 
 
 class Winograd:
@@ -137,7 +147,7 @@ class Winograd:
         self.x, self.paddings = x, window.paddings
         self.direct = functools.partial(Im2col, x, filters, window, 1)
         self.taps = filters.reshape(*filters.shape[:2], 9)
-        self.transform = _FILTER_TRANSFORM.astype(x.dtype)
+        self.filter_transform = _FILTER_TRANSFORM.astype(x.dtype)
 
         down, across = (math.ceil(size / 4) for size in window.positions)
         self.tiles_per_image = down * across
@@ -151,16 +161,16 @@ class Winograd:
         self._transform_filters(self.taps.swapaxes(0, 1), filters)
         uneven: list[slice] = []
         for images, blocks in self._blocks(start, stop):
-            if not _to_canvas(self.x[images], *self.paddings, inputs):
+            if not to_canvas(self.x[images], *self.paddings, inputs):
                 uneven.append(images)
                 continue
             for corners in blocks:
-                _transform(_FROM_IMAGE, inputs, corners, seen)
+                transform(FROM_IMAGE, inputs, corners, seen, 0)
                 np.matmul(seen[:, : len(corners)], filters, out=products[:, : len(corners)])
                 if bias is not None:
-                    products[7] += bias  # the product at (1, 1), which every output gets once
-                _transform(_TO_OUTPUT, outputs, corners, products)
-            _from_canvas(outputs, 0, 0, y[images])
+                    products[CENTRE] += bias
+                transform(TO_OUTPUT, outputs, corners, products, 0)
+            from_canvas(outputs, 0, 0, y[images])
         for images in uneven:  # only now, since im2col takes the scratch space
             self.direct().forward(bias, y, images.start, images.stop)
 
@@ -168,46 +178,46 @@ class Winograd:
         self, dy: Array, dx: Array | None, want_filters: bool, start: int, stop: int
     ) -> Array:
         """Fill this part of dx, and give its share of the filters' gradient."""
-        shapes = [self._canvas_shape(self.x.shape[1]), *[(36, *self.taps.shape[:2])] * 3]
+        shapes = [self.canvas_shape(self.x.shape[1]), *[(36, *self.taps.shape[:2])] * 3]
         inputs, seen, doutputs, dproducts, dinputs, filters, dfilters, part = self._scratch(*shapes)
         self._transform_filters(self.taps, filters)
         doutputs.fill(0)
         dfilters.fill(0)
         uneven: list[slice] = []
         for images, blocks in self._blocks(start, stop):
-            if not _to_canvas(dy[images], 0, 0, doutputs) or (
-                want_filters and not _to_canvas(self.x[images], *self.paddings, inputs)
+            if not to_canvas(dy[images], 0, 0, doutputs) or (
+                want_filters and not to_canvas(self.x[images], *self.paddings, inputs)
             ):
                 uneven.append(images)
                 continue
             dinputs.fill(0)
             for corners in blocks:
                 tiles, dtiles = seen[:, : len(corners)], dproducts[:, : len(corners)]
-                _transform(_FROM_OUTPUT, doutputs, corners, dproducts)
+                transform(FROM_OUTPUT, doutputs, corners, dproducts, 0)
                 if want_filters:
-                    _transform(_FROM_IMAGE, inputs, corners, seen)
+                    transform(FROM_IMAGE, inputs, corners, seen, 0)
                     dfilters += np.matmul(dtiles.mT, tiles, out=part)
                 if dx is not None:
                     np.matmul(dtiles, filters, out=tiles)
-                    _transform(_TO_IMAGE, dinputs, corners, seen)
+                    transform(TO_IMAGE, dinputs, corners, seen, 0)
             if dx is not None:
-                _from_canvas(dinputs, *self.paddings, dx[images])
-        total = dfilters.reshape(36, -1).T @ self.transform
+                from_canvas(dinputs, *self.paddings, dx[images])
+        total = dfilters.reshape(36, -1).T @ self.filter_transform
         for images in uneven:
             rest = self.direct().backward(dy, dx, want_filters, images.start, images.stop)
             total += rest.reshape(total.shape)
         return total
 
     def _transform_filters(self, taps: Array, out: Array) -> None:
-        np.matmul(self.transform, taps.reshape(-1, 9).T, out=out.reshape(36, -1))
+        np.matmul(self.filter_transform, taps.reshape(-1, 9).T, out=out.reshape(36, -1))
 
-    def _canvas_shape(self, channels: int) -> tuple[int, ...]:
+    def canvas_shape(self, channels: int) -> tuple[int, ...]:
         return self.images, channels // WIDE, *self.canvas_size, WIDE
 
     def _scratch(self, *more: tuple[int, ...]) -> list[Array]:
         """A canvas of zeros and tiles for the inputs, dirty ones for the outputs, and `more`."""
         tiles = self.block | 1  # an even stride would crowd the 36 planes into few cache sets
-        sides = [(self._canvas_shape(n), (36, tiles, n)) for n in self.taps.shape[1::-1]]
+        sides = [(self.canvas_shape(n), (36, tiles, n)) for n in self.taps.shape[1::-1]]
         arrays = scratch(self.x, *sides[0], *sides[1], *more)
         arrays[0].fill(0)
         return arrays

@@ -1,9 +1,10 @@
-// The variance is summed about the mean, in a second pass, so that it does not cancel.
+// The variance is summed about the mean, in a second pass, so that it does not cancel. RMS norm takes
+// the mean to be zero.
 struct Moments {
   T mean, inverse_deviation;
 
   __device__ Moments(Row row, In x, T epsilon) {
-    T centre = mean = row.sum([=](Index i) { return x[i]; }) / WIDTH;
+    T centre = mean = CENTRED ? row.sum([=](Index i) { return x[i]; }) / WIDTH : 0;
     T variance = row.sum([=](Index i) { return (x[i] - centre) * (x[i] - centre); }) / WIDTH;
     inverse_deviation = 1 / sqrt(variance + epsilon);
   }
@@ -27,7 +28,7 @@ KERNEL layer_norm_grad(Index rows, In x, In scale, In dy, Out dx, Out dscale_ter
   Row row(rows);
   Moments moments(row, x, epsilon);
   auto dnormal = [=](Index i) { return scale ? dy[i] * scale[i - row.number * WIDTH] : dy[i]; };
-  T offset = row.sum(dnormal) / WIDTH;
+  T offset = CENTRED ? row.sum(dnormal) / WIDTH : 0;
   T slope = row.sum([=](Index i) { return dnormal(i) * moments.normal(x[i]); }) / WIDTH;
   row.each([=](Index i) {
     T normal = moments.normal(x[i]);

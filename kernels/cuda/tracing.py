@@ -1,51 +1,61 @@
 """Turns a Python formula into CUDA, so that both devices have one definition of it."""
 
 import inspect
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from types import FunctionType
 from typing import Any
 
 import numpy as np
 
 from ..kernel import Function, Kernel
+from ..symbols import Symbol
 
 _FORMS: dict[Callable[..., Any], str] = {
-    np.add: "({} + {})",
-    np.subtract: "({} - {})",
-    np.multiply: "({} * {})",
-    np.divide: "({} / {})",
-    np.negative: "(-{})",
-    np.greater: "({} > {})",
-    np.where: "({} ? {} : {})",
+    np.add: "{} + {}",
+    np.subtract: "{} - {}",
+    np.multiply: "{} * {}",
+    np.divide: "{} / {}",
+    np.negative: "-{}",
+    np.less: "{} < {}",
+    np.greater: "{} > {}",
+    np.greater_equal: "{} >= {}",
+    np.bitwise_and: "{} && {}",
+    np.where: "{} ? {} : {}",
+    np.maximum: "maximum({}, {})",
+    np.clip: "{0} < {1} ? {1} : {0} > {2} ? {2} : {0}",
+    np.sign: "{0} > 0 ? 1 : {0} < 0 ? -1 : {0}",
+    np.absolute: "fabs({})",
+    np.sqrt: "sqrt({})",
     np.exp: "exp({})",
+    np.log: "log({})",
     np.tanh: "tanh({})",
+    Symbol.erf: "erf({})",
 }
+_INFINITIES = {math.inf: "(-LOWEST)", -math.inf: "LOWEST"}
 
 
-class _Expression(np.lib.mixins.NDArrayOperatorsMixin):
-    """C source that grows as NumPy functions and operators are applied to it."""
+def statements(formula: Function, inputs: Sequence[str]) -> tuple[str, list[str]]:
+    """C source that computes `formula` of these expressions, and a name for each of its results."""
+    lines: list[str] = []
 
-    def __init__(self, text: str) -> None:
-        self.text = text
+    class Value(Symbol):
+        def emit(self, function: Callable[..., Any], *operands: Any) -> "Value":
+            return named(_FORMS[function].format(*map(_text, operands)))
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **_: Any) -> Any:
-        return _apply(ufunc, operands)
+    def named(expression: str) -> Value:
+        lines.append(f"T v{len(lines)} = {expression};")
+        return Value(f"v{len(lines) - 1}")
 
-    def __array_function__(self, function: Function, types: Any, operands: Any, _: Any) -> Any:
-        return _apply(function, operands)
-
-    def __bool__(self) -> bool:
-        raise TypeError("a traced formula cannot branch; use select or xp.where")
+    results = formula(*map(named, inputs))
+    return " ".join(lines), list(map(_text, results))
 
 
-def _apply(function: Function, operands: tuple[Any, ...]) -> _Expression:
+def _text(operand: Any) -> str:
+    if isinstance(operand, Symbol):
+        return str(operand.code)
     # A bare literal is a double, which would widen the whole of a float formula.
-    texts = (a.text if isinstance(a, _Expression) else f"T({a!r})" for a in operands)
-    return _Expression(_FORMS[function].format(*texts))
-
-
-_INTRINSICS = {"select": np.where, "_erf": lambda x, xp: _Expression(f"erf({x.text})")}
-"""Helpers that a formula may call, and that CUDA has its own way to say."""
+    return _INFINITIES.get(operand) or f"T({operand!r})"
 
 
 def positional(formula: Function) -> list[str]:
@@ -56,7 +66,8 @@ def positional(formula: Function) -> list[str]:
 def traced(formula: Function, name: str = "", **attrs: Any) -> str:
     """A device function with the formula's positional parameters, and by default its name."""
     names = positional(formula)
-    traceable = FunctionType(formula.__code__, formula.__globals__ | _INTRINSICS)
-    body = Kernel(traceable)([*map(_Expression, names)], {"xp": np, **attrs}).text
+    kernel = Kernel(FunctionType(formula.__code__, formula.__globals__ | {"select": np.where}))
+    body, (result,) = statements(lambda *xs: [kernel(list(xs), {"xp": np, **attrs})], names)
     parameters = ", ".join(f"T {parameter}" for parameter in names)
-    return f"__device__ inline T {name or formula.__name__}({parameters}) {{ return {body}; }}\n"
+    head = f"__device__ inline T {name or formula.__name__}({parameters})"
+    return f"{head} {{ {body} return {result}; }}\n"

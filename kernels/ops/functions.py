@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from .. import Array, ArrayModule, Sample, Slot, Spec, operator, require, tied, uniform
+from ..symbols import Symbol
 
 _X = [Slot("X", grad_needs="nothing")]
 _OUT = [Slot("Out", grad_needs="value")]
@@ -89,6 +90,8 @@ def _erf(x: Array, xp: ArrayModule) -> Array:
 
     With a step of π/12 it is exact to rounding up to |x| = 6, where erf has reached ±1.
     """
+    if isinstance(x, Symbol):
+        return x.erf()
     step = math.pi / 12
     angle = 2 * step * xp.clip(x.astype(np.float64), -6, 6)
     twice_cosine, current, previous = 2 * xp.cos(angle), 0, 0

@@ -12,7 +12,7 @@ from ..spec import shared_offsets
 from ..variable import MAX_AXES
 
 
-def _cut(x: Array, sizes: list[int], axis: int) -> list[Array]:
+def pieces(x: Array, sizes: list[int], axis: int) -> list[Array]:
     before = (slice(None),) * (axis % x.ndim)
     ends = itertools.pairwise(itertools.accumulate(sizes, initial=0))
     return [x[(*before, slice(start, stop))] for start, stop in ends]
@@ -50,7 +50,7 @@ def concat_shape(xs: list[Spec], *, axis: int) -> Spec:
 
 @concat.backward
 def concat_grad(xs: list[Spec], dy: Array, *, axis: int) -> list[Array]:
-    return _cut(dy, [x.shape[axis] for x in xs], axis)
+    return pieces(dy, [x.shape[axis] for x in xs], axis)
 
 
 @operator(
@@ -64,7 +64,7 @@ def concat_grad(xs: list[Spec], dy: Array, *, axis: int) -> list[Array]:
 )
 def split(x: Array, *, sections: list[Count], axis: Integer = 0) -> list[Array]:
     """Out = X, cut along `axis` into pieces whose sizes are `sections`."""
-    return _cut(x, sections, axis)
+    return pieces(x, sections, axis)
 
 
 @split.shape
@@ -133,4 +133,8 @@ def transpose_shape(x: Spec, *, axes: list[int] | None) -> Spec:
 
 @transpose.backward
 def transpose_grad(x: Spec, dy: Array, *, axes: list[int] | None) -> Array:
-    return dy.T if axes is None else dy.transpose([x.axes(axes).index(k) for k in range(x.ndim)])
+    return (
+        dy.T
+        if axes is None
+        else dy.transpose(sorted(range(x.ndim), key=lambda k: axes[k] % x.ndim))
+    )

@@ -1,4 +1,4 @@
-"""Normalisation to zero mean and unit variance."""
+"""Normalisation to unit variance, about the mean or about zero."""
 
 from typing import Annotated
 
@@ -83,7 +83,40 @@ def layer_norm_grad(
     )
 
 
-def _by_channel(x: Array) -> tuple[Axes, Shape]:
+@operator(
+    ["X", Slot("Scale", optional=True)],
+    samples=[
+        Sample((3, 5), (5,)),
+        Sample((2, 3, 4), (3, 4), begin_norm_axis=1, epsilon=1e-12),
+        Sample((1, 2, 6)),
+    ],
+)
+def rms_norm(
+    x: Array, scale: Array | None, *, begin_norm_axis: Integer = -1, epsilon: NonNegative = 1e-6
+) -> Array:
+    """Out = X / √(mean of X² + epsilon) · Scale, over `begin_norm_axis` and after."""
+    axes = tuple(range(begin_norm_axis % x.ndim, x.ndim))
+    y = x * ((x * x).mean(axes, keepdims=True) + epsilon) ** -0.5
+    return y if scale is None else y * scale
+
+
+@rms_norm.shape
+def rms_norm_shape(x: Spec, scale: Spec | None, *, begin_norm_axis: int) -> Spec:
+    return layer_norm_shape(x, scale, None, begin_norm_axis=begin_norm_axis)
+
+
+@rms_norm.backward
+def rms_norm_grad(
+    x: Array, scale: Array | None, dy: Array, *, begin_norm_axis: int, epsilon: float
+) -> tuple[Array, Array]:
+    axes = tuple(range(begin_norm_axis % x.ndim, x.ndim))
+    inverse = ((x * x).mean(axes, keepdims=True) + epsilon) ** -0.5
+    normal, dnormal = x * inverse, dy if scale is None else dy * scale
+    dx = (dnormal - normal * (dnormal * normal).mean(axes, keepdims=True)) * inverse
+    return dx, None if scale is None else unbroadcast(dy * normal, scale.shape)
+
+
+def by_channel(x: Array) -> tuple[Axes, Shape]:
     """The axes that are not channels, and the shape in which a value per channel broadcasts."""
     return (0, *range(2, x.ndim)), (x.shape[1], *[1] * (x.ndim - 2))
 
@@ -124,7 +157,7 @@ def batch_norm(
     MeanOut = momentum · Mean + (1 - momentum) · the mean used, and VarianceOut likewise; the
     batch's variance divides by n.
     """
-    axes, column = _by_channel(x)
+    axes, column = by_channel(x)
     stored = stored_mean, stored_variance
     mean, variance = stored if is_test and stored_mean is not None else _moments(x, axes)
     gain = scale.reshape(column) * (variance.reshape(column) + epsilon) ** -0.5
@@ -160,7 +193,7 @@ def batch_norm_grad(
     is_test: bool,
     epsilon: float,
 ) -> tuple[Array, Array, Array, None, None]:
-    axes, column = _by_channel(x)
+    axes, column = by_channel(x)
     frozen = is_test and stored_mean is not None
     mean, variance = (stored_mean, stored_variance) if frozen else _moments(x, axes)
     inverse = (variance.reshape(column) + epsilon) ** -0.5

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from .. import Array, ArrayModule, Sample, Spec, operator, require
+from .. import Array, ArrayModule, Sample, Slot, Spec, operator, require
 from .broadcasting import broadcast_shape, unbroadcast
 
 
@@ -85,3 +85,52 @@ def matmul_grad(
     if wanted[1]:
         dy = unbroadcast(xp.matmul(left.swapaxes(-1, -2), dout), right.shape).reshape(y.shape)
     return dx, dy
+
+
+def as_matrix(x: Array) -> Array:
+    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+
+
+@operator(
+    ["X", "W", Slot("Bias", optional=True, grad_needs="shape")],
+    samples=[
+        Sample((2, 3, 4), (4, 5), (5,)),
+        Sample((3, 4), (5, 4), (5,), transposed=True),
+        Sample((4,), (2, 4), transposed=True),
+    ],
+)
+def linear(
+    x: Array, w: Array, bias: Array | None, *, transposed: bool = False, xp: ArrayModule, out: Array
+) -> None:
+    """Out = X @ W + Bias, over X's last axis. With `transposed`, W is [outputs, inputs]."""
+    xp.matmul(as_matrix(x), w.T if transposed else w, out=as_matrix(out))
+    if bias is not None:
+        out += bias
+
+
+@linear.shape
+def linear_shape(x: Spec, w: Spec, bias: Spec | None, *, transposed: bool) -> Spec:
+    require(w.ndim == 2, f"W must be a matrix, not {w}")
+    out = matmul_shape(x, w.with_shape(*w.shape[::-1]) if transposed else w)
+    require(not bias or bias.shape == out.shape[-1:], f"Bias must have shape [{out.shape[-1]}]")
+    return out
+
+
+@linear.backward
+def linear_grad(
+    x: Array,
+    w: Array,
+    bias: Spec | None,
+    dout: Array,
+    *,
+    transposed: bool,
+    xp: ArrayModule,
+    out: tuple[Array, Array, Array],
+) -> None:
+    (dx, dw, dbias), x, dout = out, as_matrix(x), as_matrix(dout)
+    if dx is not None:
+        xp.matmul(dout, w if transposed else w.T, out=as_matrix(dx))
+    if dw is not None:
+        xp.matmul(*((dout.T, x) if transposed else (x.T, dout)), out=dw)
+    if dbias is not None:
+        dbias[...] = dout.sum(0)

@@ -1,3 +1,6 @@
+import json
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -52,3 +55,20 @@ def test_an_exception_shows_the_users_frames_alone(run, forward):
 
 def test_a_wrongly_shaped_result_is_named(run):
     assert "ops[0] cube: the kernel returned [1] for Out, not [2]" in run(forward="x[:1]").err
+
+
+def test_a_plugin_keeps_a_name_that_became_ours_after_the_release(tmp_path):
+    (tmp_path / "own.py").write_text("""
+from paddle_netop.kernels import operator
+
+@operator()
+def linear(x):
+    return 7 * x
+""")
+    ops = [op("linear", "x", "h"), op("matmul", "h w", "p"), op("elementwise_add", "p b", "y")]
+    values = {"x": {"value": [[1.0]]}, "w": {"value": [[2.0]]}, "b": {"value": [3.0]}}
+    write_json(tmp_path / "net.json", document(values, ops))
+    command = [Path(sys.executable).with_name("paddle-run"), "net.json", "--plugin", "own.py"]
+    report = json.loads(subprocess.check_output([*command, "--json", "--profile"], cwd=tmp_path))
+    assert report["outputs"]["y"]["max"] == 17
+    assert [row["type"] for row in report["profile"]] == ["linear", "builtin.linear"]

@@ -1,3 +1,4 @@
+import math
 import subprocess
 import sys
 
@@ -97,6 +98,24 @@ def test_repeat_and_profile_report_times(cli):
     assert report["timing"]["steps"] == 3
     assert report["timing"]["median_s"] > 0
     assert [row["type"] for row in report["profile"]][:3] == ["mul", "rowwise_add", "tanh"]
+
+
+def test_the_profile_gives_totals_by_type(cli):
+    report = cli("paddle-run shared_weight --backward --profile --json").json
+    totals = {total["type"]: total for total in report["profile_by_type"]}
+    for kind, key in ("mul", "forward_s"), ("mul_grad", "backward_s"), ("add", "backward_s"):
+        rows = [row["median_s"] for row in report["profile"] if row["type"] == kind]
+        assert totals[kind.removesuffix("_grad")][key] == pytest.approx(math.fsum(rows))
+    assert sum(total["calls"] for total in totals.values()) == report["op_count"]
+    assert "backward" in cli("paddle-run shared_weight --backward --profile").out
+
+
+def test_a_terminal_is_shown_what_is_being_compiled(cli, monkeypatch):
+    monkeypatch.setenv("TTY_COMPATIBLE", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    ops = [op("tanh", "x", "h"), op("scale", "h", "y", scale=0.8765)]  # a chain that is new
+    write_json("net.json", document({"x": [3]}, ops))
+    assert "compiling kernel 1: elementwise" in cli("paddle-run net.json --kernels fast").err
 
 
 def test_non_finite_numbers_are_strings_and_their_maker_is_named(cli):

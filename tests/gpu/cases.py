@@ -32,6 +32,18 @@ HARD_CASES = {
         Sample((70, 33), (33,), (33,)),
         Sample(uniform((3, 5, 300), 5, 7), (5, 300), begin_norm_axis=1),
     ],
+    "rms_norm": [Sample((70, 33), (33,)), Sample(uniform((3, 5, 300), 5, 7), begin_norm_axis=1)],
+    "add_activation": [Sample([(5, 7, 9, 11), (7, 1, 1)], activation="clip", max=0.5)],
+    "elementwise_chain": [
+        Sample(
+            [(7, 3, 50), (7, 1, 50), ()],
+            steps=[
+                {"type": "elementwise_mul", "inputs": [0, 1]},
+                {"type": "gelu", "inputs": [3], "approximate": True},
+                {"type": "elementwise_sub", "inputs": [4, 2]},
+            ],
+        )
+    ],
     "softmax": [Sample((300, 1)), Sample((3, 5, 130)), Sample(uniform((3, 2500), -90, 90))],
     "softmax_with_cross_entropy": [
         Sample((301, 10), ids((301,), 10)),

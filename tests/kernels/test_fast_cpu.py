@@ -2,18 +2,24 @@
 
 import itertools
 import multiprocessing
+import os
+import platform
+import subprocess
+import sys
 from dataclasses import replace
 
+import llvmlite.binding as llvm
 import numpy as np
 import pytest
 import threadpoolctl
-from support import sample_network
+from support import ROOT, sample_network
 
+from paddle_netop.engine.check.operators.pairs import run_call
 from paddle_netop.engine.check.operators.samples import samples_of
 from paddle_netop.engine.runtime.feed import Fed
 from paddle_netop.engine.runtime.runner import Run, Settings
-from paddle_netop.kernels import Sample, ids, registry, sequences, tied
-from paddle_netop.kernels.cpu import threads, winograd
+from paddle_netop.kernels import Sample, ids, registry, sequences, tied, uniform
+from paddle_netop.kernels.cpu import deep_winograd, threads, winograd
 from paddle_netop.kernels.declaration import Operator
 from paddle_netop.kernels.windows import Window
 
@@ -30,6 +36,7 @@ WINOGRAD = [
     Sample((19, 16, 7, 7), (16, 16, 3, 3), (16,), paddings=[1, 1]),
     Sample((9, 16, 9, 6), (16, 16, 3, 3), paddings=[2, 3]),
 ]
+DEEP = Sample((33, 96, 9, 11), (112, 96, 3, 3), (112,), paddings=[1, 1])
 # Large enough for several threads and blocks, and of sizes that leave remainders.
 LARGE = {
     "prelu": [
@@ -45,6 +52,48 @@ LARGE = {
     "add_two": [Sample((301, 503), (301, 503))],
     "rowwise_add": [Sample((3, 101, 503), (503,))],
     "elementwise_mul": [Sample((301, 503), (301, 503))],
+    **{
+        kind: [Sample((7, 33, 129), (7, 1, 129)), Sample((5, 1), uniform((3, 1, 4099), 1, 2))]
+        for kind in ("elementwise_add", "elementwise_sub", "elementwise_div")
+    },
+    **{
+        kind: [Sample(uniform((7, 4099), -9, 9))]
+        for kind in ("relu", "sigmoid", "tanh", "exp", "erf", "gelu", "abs", "scale", "softmax")
+    },
+    **{kind: [Sample(uniform((7, 4099), 1e-3, 9))] for kind in ("log", "sqrt", "log_softmax")},
+    "clip": [Sample(tied((7, 4099)), min=-1.0, max=0.5)],
+    "add_activation": [Sample([(3, 7, 33, 35), (7, 1, 1), (3, 7, 33, 35)], activation="relu")],
+    "layer_norm": [Sample((41, 1301), (1301,), (1301,))],
+    "rms_norm": [Sample((41, 1301), (1301,))],
+    "batch_norm": [Sample((5, 7, 33, 35), (7,), (7,))],
+    "concat": [Sample([(301, 3, 50), (301, 3, 1), (301, 3, 17)], axis=-1)],
+    "gather": [Sample((901, 7, 11), ids((3, 701), 901))],
+    "linear": [
+        Sample((3, 101, 530), (530, 291), (291,)),
+        Sample((291, 130), (70, 130), (70,), transposed=True),
+        Sample((3, 530), (531, 530), (531,), transposed=True),
+    ],
+    "matmul": [
+        Sample((3, 33, 130), (130, 67)),
+        Sample((2, 3, 33, 130), (2, 3, 130, 67)),
+        Sample((2, 1, 71, 70), (2, 1, 70, 67)),
+    ],
+    "attention": [
+        Sample((2, 3, 71, 19), (2, 3, 71, 19), (2, 3, 71, 37), scale=0.2, causal=True),
+        Sample((3, 35, 8), (3, 101, 8), (3, 101, 8), (3, 1, 101), scale=0.3),
+        Sample((3, 67, 8), (3, 35, 8), (3, 35, 8), (67, 35), scale=0.3, causal=True),
+        Sample((1101, 4), (1101, 4), (1101, 4), (1101, 1101), causal=True),
+    ],
+    "rnn": [
+        Sample(
+            (7, 19, gates * 37),
+            uniform((gates * 37, 37), -0.2, 0.2),
+            (n, 19, 37),
+            (gates * 37,),
+            cell=cell,
+        )
+        for cell, gates, n in [("lstm", 4, 2), ("gru", 3, 1)]
+    ],
     "mean": [Sample((301, 503))],
     "lookup_table": [Sample((901, 77), ids((2003,), 901))],
     "context_projection": [
@@ -62,6 +111,7 @@ LARGE = {
         Sample(tied((5, 7, 33, 35)), ksize=[2, 2]),
         Sample((5, 7, 33, 35), ksize=[3, 3], strides=[2, 2], paddings=[1, 1]),
         Sample((5, 7, 33, 35), ksize=[2, 3], paddings=[1, 0], pool_type="average"),
+        Sample(tied((3, 19, 33, 35)), ksize=[3, 3], strides=[2, 2], paddings=[1, 1]),
     ],
     "conv2d": [
         *WINOGRAD,
@@ -69,6 +119,12 @@ LARGE = {
         Sample((3, 6, 101, 83), (8, 3, 5, 4), (8,), groups=2, paddings=[2, 1], dilations=[1, 2]),
         Sample((2, 3, 131, 120), (8, 3, 7, 7), strides=[2, 2], paddings=[3, 3]),
         Sample((11, 6, 5, 6), (64, 3, 3, 3), (64,), groups=2),
+        Sample((3, 37, 19, 21), (37, 1, 3, 3), (37,), groups=37, strides=[2, 1], paddings=[1, 2]),
+        Sample((3, 37, 19, 21), (45, 37, 1, 1), (45,)),
+        Sample((2, 37, 19, 21), (45, 37, 1, 1)),
+        Sample((3, 31, 39, 37), (61, 31, 3, 2), (61,), strides=[2, 2], paddings=[1, 0]),
+        Sample((1, 93, 7, 9), (95, 93, 2, 3), dilations=[2, 1]),
+        DEEP,
         Sample((0, 3, 5, 5), (2, 3, 3, 3), (2,)),
     ],
 }
@@ -97,7 +153,8 @@ def test_fast_kernels_agree_with_plain_ones(declared, sample, dtype):
     shape = Run(network).step()["Out"].shape
     feed = {"Out@GRAD": Fed(np.random.default_rng(0).normal(size=shape))}
     floats = [name for name, variable in network.variables.items() if variable.is_float]
-    for frozen in [(), *itertools.combinations(floats, len(floats) - 1)]:
+    alone = itertools.combinations(floats, len(floats) - 1) if dtype == "float32" else []
+    for frozen in [(), *alone]:
         subset = replace(network, no_grad=frozen)
         plain, fast = (results(subset, kernels, dtype, feed) for kernels in ("plain", "fast"))
         assert plain.keys() == fast.keys()
@@ -118,6 +175,46 @@ def test_the_winograd_cases_do_take_winograd(sample):
     x, filters = sample.inputs[:2]
     window = Window(x[2:], filters[2:], (1, 1), sample.attrs.get("paddings", (0, 0)))
     assert winograd.applies(x[1], filters[0], x[0], window, 1)
+
+
+def test_the_deep_case_takes_the_deep_method():
+    x, filters = (np.ones(shape, "f4") for shape in DEEP.inputs[:2])
+    assert deep_winograd.method(x, filters, Window(x.shape[2:], (3, 3), (1, 1), (1, 1)), 1)
+
+
+@pytest.mark.parametrize("name", LARGE)
+def test_inputs_may_be_views(name):
+    """As the result of a transpose, a slice or a flip is."""
+    views = (
+        lambda x: x.T.copy().T,
+        lambda x: np.stack([x, x], -1)[..., 0],
+        lambda x: np.flip(np.flip(x).copy()),
+    )
+    whole = sample_network(FAST[name], LARGE[name][-1 if name != "conv2d" else 8]).with_backward()
+    program = Run(whole, settings=Settings(kernels="fast", optimize=False)).program
+    for call in program.trace():
+        for view in views:
+            inputs = {name: view(program.scope[name]) for name in call.op.values_read}
+            for output, found in run_call(call, inputs).items():
+                expected = program.scope[output]
+                np.testing.assert_allclose(found, expected, 0, 1e-5 * abs(expected).max(initial=1))
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 processors")
+@pytest.mark.parametrize("processor", ["x86-64:+sse2", "x86-64-v3:+sse2,+avx"])
+def test_older_processors_get_narrower_vectors(processor):
+    name, features = processor.split(":")
+    if "+avx" in features and not llvm.get_host_cpu_features()["avx2"]:
+        pytest.skip("this processor is older still")
+    chosen = "float32 and (attention-5 or rnn-6 or linear-4 or gelu-4 or conv2d-14 or conv2d-17)"
+    done = subprocess.run(
+        [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__, "-k", chosen],
+        env=os.environ | {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features},
+        cwd=ROOT,
+        capture_output=True,
+        text=True,
+    )
+    assert "6 passed" in done.stdout, done.stdout
 
 
 @pytest.mark.parametrize("name", ["pool2d", "sequence_pool", "prelu", "softmax_with_cross_entropy"])

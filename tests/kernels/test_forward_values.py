@@ -6,6 +6,7 @@ import operator
 
 import numpy as np
 import pytest
+from msgspec.structs import asdict
 from support import forward_and_backward, op, sample_network
 
 from paddle_netop.engine import create_op, run
@@ -101,6 +102,41 @@ def batch_norm(x, scale, bias, mean=None, variance=None, *, is_test, epsilon, mo
     return y, means, variances
 
 
+def rms_norm(x, scale=1, *, begin_norm_axis, epsilon):
+    y = np.empty_like(x)
+    for index in np.ndindex(x.shape[:begin_norm_axis]):
+        y[index] = x[index] / math.sqrt(np.mean(x[index] ** 2) + epsilon) * scale
+    return y
+
+
+def fold_batch_norm(filters, scale, shift, mean, variance, bias=0, *, epsilon):
+    deviation = np.sqrt(variance + epsilon)
+    return (filters.T * scale / deviation).T, (bias - mean) / deviation * scale + shift
+
+
+def attention(q, k, v, mask=0.0, *, scale, causal, mask_replaces, zero_masked_rows):
+    y = np.zeros((*q.shape[:-1], v.shape[-1]))
+    mask = np.broadcast_to(mask, (*q.shape[:-1], k.shape[-2]))
+    for *head, i in np.ndindex(q.shape[:-1]):
+        keys = range(i + 1 if causal else k.shape[-2])
+        pairs = ((scale * q[*head, i] @ k[*head, j], mask[*head, i, j]) for j in keys)
+        terms = [math.exp((m or score) if mask_replaces else score + m) for score, m in pairs]
+        if any(terms) or not zero_masked_rows:
+            y[*head, i] = sum(term * v[*head, j] for j, term in enumerate(terms)) / sum(terms)
+    return y
+
+
+def step_of(kind, operands, step):
+    attrs = {name: step[name] for name in registry.find(kind).attributes}
+    return ORACLES[kind](*operands, **attrs)
+
+
+def elementwise_chain(*values, steps):
+    for step in steps:
+        values += (step_of(step.type, [values[k] for k in step.inputs], asdict(step)),)
+    return values[-1]
+
+
 def scatter(x, index, updates, overwrite):
     y = x.copy()
     for row, update in zip(index, updates):
@@ -157,12 +193,14 @@ RELATIONS = {
     "less_equal": operator.le,
 }
 CASTS = {"int64": math.trunc, "bool": lambda v: int(v != 0), "uint8": lambda v: int(v) % 256}
-TESTED_APART = {"context_projection", "dropout", "fc", "recurrent"}
+TESTED_APART = {"context_projection", "dropout", "fc", "recurrent", "rnn"}
 ORACLES = {
     "abs": each(abs),
     "add": lambda *xs: sum(xs),
     "add_two": np.add,
+    "add_activation": lambda *xs, activation, **bounds: step_of(activation, [sum(xs)], bounds),
     "argmax": along(lambda line: line.index(max(line))),
+    "attention": attention,
     "batch_norm": batch_norm,
     "cast_like": lambda x, like: x,
     "clip": lambda x, min, max: np.clip(x, min, max),
@@ -176,6 +214,7 @@ ORACLES = {
     "cross_map_normal": cross_map_normal,
     "cumsum": along(lambda line: list(itertools.accumulate(line))),
     "elementwise_add": np.add,
+    "elementwise_chain": elementwise_chain,
     "elementwise_div": np.divide,
     "elementwise_max": np.vectorize(max),
     "elementwise_mul": np.multiply,
@@ -186,11 +225,13 @@ ORACLES = {
     "expand": lambda x, shape: x + np.zeros(shape, int),
     "fill_ones_like": np.ones_like,
     "fill_zeros_like": np.zeros_like,
+    "fold_batch_norm": fold_batch_norm,
     "gather": lambda x, index, axis: x[*[slice(None)] * (axis % x.ndim), index],
     "gelu": gelu,
     "integer_binary": integer_binary,
     "integer_reduce": integer_reduce,
     "layer_norm": layer_norm,
+    "linear": lambda x, w, bias=0, *, transposed: x @ (w.T if transposed else w) + bias,
     "log": each(math.log),
     "log_softmax": lambda x: x - np.logaddexp.reduce(x, -1, keepdims=True),
     "lookup_table": lambda table, ids: table[ids],
@@ -207,6 +248,7 @@ ORACLES = {
     "reduce_sum": reduction(np.sum),
     "relu": each(lambda v: max(v, 0)),
     "reshape": lambda x, shape: x.reshape(shape),
+    "rms_norm": rms_norm,
     "rowwise_add": np.add,
     "scale": lambda x, scale: x * scale,
     "scatter": scatter,

@@ -8,18 +8,30 @@ from paddle_netop.engine.check.operators.samples import samples_of
 from paddle_netop.engine.io.netfile import load_network
 from paddle_netop.engine.runtime.feed import Fed
 from paddle_netop.engine.runtime.runner import Run, Settings
-from paddle_netop.kernels import Sample, registry
+from paddle_netop.kernels import Sample, registry, uniform
 from paddle_netop.kernels.cpu import winograd
 from paddle_netop.kernels.cpu.outliers import is_even
 from paddle_netop.kernels.declaration import Operator
 
 WINOGRAD = Sample((3, 16, 17, 19), (16, 16, 3, 3), (16,), paddings=[1, 1])
+OTHER_METHODS = {
+    "conv2d": [
+        WINOGRAD,
+        Sample((16, 96, 7, 7), (96, 96, 3, 3), paddings=[1, 1]),
+        Sample((2, 31, 5, 6), (30, 31, 3, 2), strides=[2, 1], paddings=[1, 0]),
+    ],
+    "pool2d": [Sample((2, 9, 5, 6), ksize=[3, 3], strides=[2, 2], paddings=[1, 1])],
+    **{
+        kind: [Sample(uniform((4099,), 0.1, 3))]
+        for kind in ("relu", "sigmoid", "tanh", "exp", "log", "gelu")
+    },
+}
 CASES = [
     pytest.param(sample_network(declared, sample), id=f"{name}-{index}")
     for name, declared in registry.registered().items()
     if isinstance(declared, Operator) and name == declared.type
     if registry.fast_kernels(declared, "cpu")
-    for index, sample in enumerate([*samples_of(declared), *[WINOGRAD] * (name == "conv2d")])
+    for index, sample in enumerate([*samples_of(declared), *OTHER_METHODS.get(name, [])])
 ]
 
 

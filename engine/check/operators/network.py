@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from ....kernels.declaration import GRAD
 from ....kernels.errors import located, require, unknown
+from ...graph.fusion import fused
 from ...graph.network import Network
 from ...graph.op import Op
 from ...runtime.call import ResultError
@@ -40,7 +41,7 @@ class NetCheck:
         values = inputs.values(settings.seed)
         with located(network.source):
             program.feed(values)
-        self._program = program
+        self._program, self._fed = program, set(inputs.fed)
 
     def __iter__(self) -> Iterator[list[Check]]:
         """The checks of each op in turn, and then that of the whole. It can be iterated once."""
@@ -55,8 +56,10 @@ class NetCheck:
             if self.end_to_end and failed:
                 yield [_skipped(self.network, "skipped: an operator fails already")]
             elif self.end_to_end:
-                pair = NetPair(self.network, specs, self.plan.settings.context(), values)
-                yield [check_whole(pair, self.plan, joint=True)]
+                settings, network = self.plan.settings, self.network
+                run = fused(network, specs, (), self._fed) if settings.optimize else network
+                pair = NetPair(run, specs, settings.context(), values)
+                yield [check_whole(pair, self.plan, joint=True, written=network)]
 
     def __len__(self) -> int:
         return len(self.ops) + self.end_to_end
@@ -75,8 +78,11 @@ class NetCheck:
             next(steps)
 
 
-def check_whole(pair: NetPair, plan: Plan, *, joint: bool) -> Check:
-    """Jointly for a net; input by input, and with the contracts, for a composite."""
+def check_whole(pair: NetPair, plan: Plan, *, joint: bool, written: Network | None = None) -> Check:
+    """Jointly for a net; input by input, and with the contracts, for a composite.
+
+    If the pair's net is fused, a failure is saved as the one that was `written`.
+    """
     inputs, seed = pair.inputs, plan.settings.seed
     if not pair.wrt:
         return _skipped(pair.network, "no variable has a gradient")
@@ -91,7 +97,7 @@ def check_whole(pair: NetPair, plan: Plan, *, joint: bool) -> Check:
     check = Check(END_TO_END, pair.network.source, report, fast=pair.is_fast)
     if check.failed:
         values = dict(zip(pair.network.variables, inputs))
-        return replace(check, evidence=evidence(pair.network, pair.specs, values))
+        return replace(check, evidence=evidence(written or pair.network, pair.specs, values))
     return check
 
 

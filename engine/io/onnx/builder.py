@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from ....kernels import registry
 from ....kernels.arrays import Array
 from ....kernels.errors import InputError, require
 from ....kernels.spec import Shape, Spec
@@ -18,6 +19,7 @@ from ...graph.pruning import prune
 from ...runtime.call import Context
 from ...runtime.executor import Program
 
+_MOST_FOLDED = 1 << 18
 _FLOAT_OPS = {
     "add": "elementwise_add",
     "subtract": "elementwise_sub",
@@ -55,6 +57,12 @@ class Tensor:
     @property
     def is_constant(self) -> bool:
         return self.name in self.builder.constants
+
+    @property
+    def is_stated(self) -> bool:
+        """Whether it is a constant, or a stored value that is not learnt."""
+        builder = self.builder
+        return self.is_constant or (self.name in builder.stored and self.name not in builder.learnt)
 
     def known(self) -> Array:
         """The value, which must follow from shapes, constants and parameters alone."""
@@ -139,7 +147,11 @@ class Builder:
     def __init__(self, reserved: Iterable[str]) -> None:
         self.specs: dict[str, Spec] = {}
         self.constants: dict[str, Array] = {}
-        self.parameters: dict[str, Array] = {}
+        self.stored: dict[str, Array] = {}
+        """The model's own floats. A feed may replace them, so nothing is computed from them yet."""
+        self.learnt: set[str] = set()
+        self.fixed: set[str] = set()
+        """The stored values that a node had to know while loading."""
         self.ops: list[Op] = []
         self.stem = ""
         """What the names of new tensors start with."""
@@ -157,14 +169,15 @@ class Builder:
         self.constants[tensor.name] = np.asarray(value, tensor.spec.dtype, order="C")
         return tensor
 
-    def parameter(self, value: Array, name: str) -> Tensor:
-        self.parameters[name] = value
+    def store(self, value: Array, name: str, *, learnt: bool) -> Tensor:
+        self.stored[name] = value
+        self.learnt.update([name] if learnt else [])
         return self.declare(name, value.shape, value.dtype)
 
     def apply(self, kind: str, inputs: Sequence[Tensor | None], attrs: Mapping[str, Any]) -> Tensor:
         name = self.fresh_name(kind)
         op = self._create(kind, inputs, name, attrs)
-        if all(read in self.constants for read in op.values_read):
+        if all(read in self.constants for read in op.values_read) and not self._swells(op):
             return self.constant(self._run([op], name), name)
         return self._append(op)
 
@@ -194,16 +207,17 @@ class Builder:
         ops = prune(self.ops, [name])
         written = {write for op in ops for write in op.writes}
         for read in (name, *(read for op in ops for read in op.values_read)):
-            if not (read in written or read in self.constants or read in self.parameters):
+            if not (read in written or read in self.constants or read in self.stored):
                 cause = "is an input" if read == name else f"depends on the input {read!r}"
                 raise InputError(f"{name!r} must be known while loading, but {cause}")
+            self.fixed.update(self.stored.keys() & {read})
         return self._run(ops, name)
 
     def variables(self, needed: Collection[str]) -> dict[str, Variable]:
         """The parameters and constants among `needed`."""
         return {
-            name: _variable(value, parameter=name in self.parameters)
-            for name, value in (self.parameters | self.constants).items()
+            name: _variable(value, parameter=name in self.learnt)
+            for name, value in (self.stored | self.constants).items()
             if name in needed
         }
 
@@ -215,11 +229,21 @@ class Builder:
         self._taken.add(name)
         return name
 
+    def _swells(self, op: Op) -> bool:
+        """A causal mask grows as the square of the length, and fused attention never builds it."""
+        size = infer([op], {name: self.specs[name] for name in op.reads})[op.writes[0]].size
+        return size > max(_MOST_FOLDED, sum(self.specs[name].size for name in op.values_read))
+
     def _create(
         self, kind: str, inputs: Sequence[Tensor | None], output: str, attrs: Mapping[str, Any]
     ) -> Op:
         names = [tensor.name if tensor else EMPTY for tensor in inputs]
-        entry = {"type": kind, "inputs": names, "outputs": [output], "attrs": attrs}
+        entry = {
+            "type": registry.standard_name(kind),
+            "inputs": names,
+            "outputs": [output],
+            "attrs": attrs,
+        }
         op = create_op(entry)
         assert isinstance(op, Op)
         return op
@@ -234,7 +258,7 @@ class Builder:
         reads = {name, *(read for op in ops for read in op.reads)}
         reads -= {write for op in ops for write in op.writes}
         program = Program(ops, {v: self.specs[v] for v in reads}, [name], Context(kernels="plain"))
-        for held in (self.constants, self.parameters):
+        for held in (self.constants, self.stored):
             program.feed({read: held[read] for read in reads if read in held})
         return program.run()[name]
 

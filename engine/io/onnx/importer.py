@@ -23,12 +23,11 @@ from . import reader
 from .builder import Builder, Tensor
 from .converters import CONVERTERS
 from .inputs import id_range, input_shapes
+from .parameters import ParameterRule
 
 DEFINED_BY_OTHERS = {"Attention", "GroupNormalization", "RMSNormalization", "RotaryEmbedding"}
 """Converted through the standard's own definitions of them in simpler operators."""
 SUPPORTED = {*CONVERTERS, *DEFINED_BY_OTHERS, "If"}
-_MASKING = 1e30
-"""An initializer with values this large is an attention mask, and nothing to learn."""
 
 Scope = MutableMapping[str, Tensor]
 
@@ -55,7 +54,7 @@ def convert_model(
             dtype = reader.dtype_of(entry.type.tensor_type.elem_type)
             scope[entry.name] = builder.declare(entry.name, shape, dtype)
     fed = dict(scope)
-    _Walker(builder, path.parent, opset).model_graph(graph, scope)
+    _Walker(builder, path.parent, opset, ParameterRule(model)).model_graph(graph, scope)
 
     ops = prune(builder.ops, outputs)
     held = builder.variables({name for op in ops for name in op.reads})
@@ -88,8 +87,8 @@ def _require_supported(graph: onnx.GraphProto) -> None:
 
 
 class _Walker:
-    def __init__(self, builder: Builder, folder: Path, opset: int) -> None:
-        self.builder, self.folder, self.opset = builder, folder, opset
+    def __init__(self, builder: Builder, folder: Path, opset: int, rule: ParameterRule) -> None:
+        self.builder, self.folder, self.opset, self.rule = builder, folder, opset, rule
 
     def model_graph(self, graph: onnx.GraphProto, scope: Scope) -> None:
         """The top level, whose tensors keep their names."""
@@ -123,8 +122,10 @@ class _Walker:
     def _initializer(self, tensor: onnx.TensorProto, name: str) -> Tensor:
         with located(f"initializer {tensor.name!r}"):
             value = reader.read_tensor(tensor, self.folder)
-            learnt = value.dtype.kind == "f" and not (abs(value) >= _MASKING).any()
-            return (self.builder.parameter if learnt else self.builder.constant)(value, name)
+            if value.dtype.kind != "f":
+                return self.builder.constant(value, name)
+            learnt = self.rule.is_learnt(tensor.name, value, is_initializer=True)
+            return self.builder.store(value, name, learnt=learnt)
 
     def _node(self, node: onnx.NodeProto, scope: Scope) -> dict[str, Tensor]:
         for name in node.input:
@@ -225,7 +226,9 @@ class _Walker:
             attribute.name = name
         scope = {name: tensor for name, tensor in zip(function.input, inputs) if tensor}
         wanted = [formal if name else "" for formal, name in zip(function.output, node.output)]
-        return _Walker(self.builder, self.folder, version)._body(function.node, wanted, scope)
+        return _Walker(self.builder, self.folder, version, self.rule)._body(
+            function.node, wanted, scope
+        )
 
     def _body(
         self, nodes: Sequence[onnx.NodeProto], outputs: Sequence[str], scope: Scope

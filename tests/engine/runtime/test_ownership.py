@@ -173,7 +173,15 @@ def test_a_step_net_keeps_no_program_once_a_run_is_over():
 
 
 def test_every_cache_of_the_kernels_is_bounded():
-    finite = {"_load_built_in", "_import_if_present", "_try_out_once", "_inbox"}  # by their keys
+    # These have only so many keys.
+    finite = {
+        "_load_built_in",
+        "_import_if_present",
+        "_try_out_once",
+        "_worker",
+        "_crew",
+        "_erf_series",
+    }
     modules = pkgutil.walk_packages(kernels.__path__, f"{kernels.__name__}.")
     sizes = {
         name: value.cache_info().maxsize

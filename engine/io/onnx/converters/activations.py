@@ -65,8 +65,7 @@ def hard_sigmoid(x: Tensor, *, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
 
 @converts("Clip")
 def clip(x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
-    held = x.builder.constants.keys() | x.builder.parameters.keys()
-    if x.is_float and all(bound.name in held for bound in (low, high) if bound):
+    if x.is_float and all(bound.is_stated for bound in (low, high) if bound):
         least, most = number(low) if low else -math.inf, number(high) if high else math.inf
         if least < most:
             bounds = {"min": least, "max": most}

@@ -32,9 +32,7 @@ def minimum(*xs: Tensor) -> Tensor:
 @converts("Pow")
 def power(x: Tensor, y: Tensor) -> Tensor:
     if x.is_float:
-        # Exporters store the 2 of a square as an initializer, whose gradient would be NaN.
-        fixed = y.name in y.builder.parameters and y.spec.size == 1
-        return x.op("elementwise_pow", x.like(y.known()) if fixed else y.cast(x.dtype))
+        return x.op("elementwise_pow", y.cast(x.dtype))
     require(not y.is_float, "an integer to the power of a float is not supported")
     exponents = y.known()
     require((exponents >= 0).all(), "an integer to a negative power is not supported")

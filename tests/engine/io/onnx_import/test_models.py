@@ -31,7 +31,7 @@ def test_a_saved_model_gives_the_same_values_and_gradients(proto, feed, cli, tmp
     path = saved(proto, tmp_path)
     shapes = [f"--shape={name}={','.join(map(str, v.shape))}" for name, v in feed.items()]
     assert cli("paddle-backward -o step.json", path, *shapes).status == 0
-    np.testing.assert_equal(run("step.json", feed), run(path, feed, backward=True))
+    np.testing.assert_equal(run("step.json", feed), run(path, feed, backward=True, optimize=False))
 
 
 def test_a_fault_is_blamed_on_the_models_own_node(cli, tmp_path):

@@ -1,0 +1,37 @@
+"""Ops that only move values, but would stand between the parts of a pattern or slow backward."""
+
+import itertools
+from collections import defaultdict
+
+from ..op import Op
+from .flow import Flow
+
+
+def without_copies(flow: Flow) -> None:
+    """Exporters leave many: an Identity, a Cast to the same type, a Dropout that is off."""
+    for name in [op.writes[0] for op in flow.ops if flow.kind(op) == "reshape"]:
+        (original,) = flow.writer[name].reads
+        if name not in flow.pinned and flow.specs[original] == flow.specs[name]:
+            for reader in list(flow.readers[name]):
+                flow.redirect(reader, name, original)
+
+
+def join_slices(flow: Flow) -> None:
+    """Slices that tile an axis become a split, whose gradient is no sum of mostly zeros."""
+    siblings: defaultdict[tuple[str, int], list[tuple[range, Op]]] = defaultdict(list)
+    for op in flow.ops:
+        if flow.kind(op) == "slice" and len(op.attrs["axes"]) == 1:
+            spec, attrs = flow.specs[op.reads[0]], op.attrs
+            axis = spec.axis(attrs["axes"][0])
+            span = slice(*attrs["starts"], *attrs["ends"], *(attrs["steps"] or [1]))
+            siblings[op.reads[0], axis].append((range(spec.shape[axis])[span], op))
+    for (name, axis), parts in siblings.items():
+        spans, ops = zip(*sorted(parts, key=lambda part: part[0].start))
+        sections = list(map(len, spans))
+        ends = list(itertools.accumulate(sections, initial=0))
+        tiles = spans == tuple(itertools.starmap(range, itertools.pairwise(ends)))
+        if tiles and len(parts) > 1 and ends[-1] == flow.specs[name].shape[axis]:
+            results = flow.add_many("split", [name], {"sections": sections, "axis": axis}, len(ops))
+            named = dict(zip(ops, results))
+            in_order = [op for _, op in parts]
+            flow.commit(in_order, [named[op] for op in in_order])

@@ -1,0 +1,7 @@
+"""Functions of one number, on vectors."""
+
+from ..ops.functions import absolute, clip, erf, exp, gelu, log, sqrt
+from .traced import vectorise
+
+for declared in absolute, clip, erf, exp, gelu, log, sqrt:
+    vectorise(declared)

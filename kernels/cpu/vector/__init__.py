@@ -1,0 +1,51 @@
+"""Vector kernels: Python functions that run once, to write LLVM code for this processor.
+
+numba vectorises no `exp`, and keeps no tile of a product in registers. Here a kernel states its
+vectors, and compiles in hundredths of a second, so one can be generated for each chain of ops.
+A Python loop in a kernel is unrolled; `loop` and `lanes` are loops in the code that it writes.
+"""
+
+from .control import Cell, blocks, lanes, larger, largest, loop, total, when
+from .functions import exp_below_zero, log1p
+from .jobs import parts, run, run_rows
+from .matrices import NARROW, WIDE, Tile, copy, fill, panel, product, transpose, width
+from .staging import staged
+from .target import lane_count
+from .tensors import Tensor
+from .values import Index, Mask, Size, Vector, first_lanes, least, vector, where
+
+__all__ = [
+    "NARROW",
+    "WIDE",
+    "Cell",
+    "Index",
+    "Mask",
+    "Size",
+    "Tensor",
+    "Tile",
+    "Vector",
+    "blocks",
+    "copy",
+    "exp_below_zero",
+    "fill",
+    "first_lanes",
+    "lane_count",
+    "lanes",
+    "larger",
+    "largest",
+    "least",
+    "log1p",
+    "loop",
+    "panel",
+    "parts",
+    "product",
+    "run",
+    "run_rows",
+    "staged",
+    "total",
+    "transpose",
+    "vector",
+    "when",
+    "where",
+    "width",
+]

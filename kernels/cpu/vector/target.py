@@ -1,0 +1,66 @@
+"""The processor that code is written for, and the function that is being written."""
+
+import os
+from typing import Any
+
+import llvmlite.binding as llvm
+import numpy as np
+from llvmlite import ir
+
+llvm.initialize_native_target()
+llvm.initialize_native_asmprinter()
+
+# numba's own variables, so that one setting holds every kernel to an older processor.
+_NAME = os.environ.get("NUMBA_CPU_NAME") or llvm.get_host_cpu_name()
+_FEATURES = os.environ.get("NUMBA_CPU_FEATURES", llvm.get_host_cpu_features().flatten())
+_HAS = set(_FEATURES.split(","))
+_VECTOR_BYTES = 64 if "+avx512f" in _HAS else 32 if "+avx" in _HAS else 16
+REGISTERS = 32 if "+avx512f" in _HAS or "+sse2" not in _HAS else 16
+
+INDEX = ir.IntType(64)
+BYTES = ir.IntType(8).as_pointer()
+
+
+def lane_count(dtype: np.dtype[Any]) -> int:
+    return _VECTOR_BYTES // dtype.itemsize
+
+
+class _Stage:
+    """There is one, since kernels are written under a lock."""
+
+    def begin(self, dtype: np.dtype[Any], parameters: list[Any]) -> Any:
+        self.dtype, self.lanes = dtype, lane_count(dtype)
+        self.float = ir.FloatType() if dtype.itemsize == 4 else ir.DoubleType()
+        self.floats = ir.VectorType(self.float, self.lanes)
+        self.bits = ir.VectorType(ir.IntType(8 * dtype.itemsize), self.lanes)
+        self.module = ir.Module()
+        function = ir.Function(self.module, ir.FunctionType(ir.VoidType(), parameters), "kernel")
+        self.builder = ir.IRBuilder(function.append_basic_block())
+        return function.args
+
+    def intrinsic(self, name: str, result: Any, *arguments: Any, suffix: str = "") -> Any:
+        """A call of one of LLVM's functions on vectors of floats."""
+        name = f"llvm.{name}.v{self.lanes}f{8 * self.dtype.itemsize}{suffix}"
+        kind = ir.FunctionType(result, [argument.type for argument in arguments])
+        return self.builder.call(self.declared(name, kind), arguments)
+
+    def declared(self, name: str, kind: Any) -> Any:
+        return self.module.globals.get(name) or ir.Function(self.module, kind, name)
+
+    def finish(self) -> Any:
+        """An engine that holds the machine code for as long as it lives."""
+        self.builder.ret_void()
+        target = llvm.Target.from_triple(llvm.get_process_triple())
+        machine = target.create_target_machine(_NAME, _FEATURES, opt=2, jit=True)
+        module = llvm.parse_assembly(str(self.module))
+        module.triple, module.data_layout = machine.triple, str(machine.target_data)
+        tuning = llvm.create_pipeline_tuning_options(speed_level=1)
+        tuning.loop_unrolling = False
+        passes = llvm.create_pass_builder(machine, tuning)
+        passes.getModulePassManager().run(module, passes)
+        engine = llvm.create_mcjit_compiler(module, machine)
+        engine.finalize_object()
+        return engine
+
+
+stage = _Stage()
