@@ -1,7 +1,6 @@
 """paddle-backward"""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,6 @@ from ..engine.graph.op import EMPTY, Op
 from ..engine.io.drawing import dot, mermaid
 from ..engine.io.netfile import load_network, save_network
 from ..engine.runtime.runner import check_shapes
-from ..kernels.errors import located
 from ..kernels.spec import Shape
 from . import options
 from .entry import Command, execute
@@ -41,7 +39,7 @@ Examples:
     type=click.Choice(["tree", "dot", "mermaid"]),
     help="Print it as a tree, or draw forward and backward as a graph.",
 )
-@click.option("--no-grad", multiple=True, metavar="NAME", help="Freeze a variable. Repeatable.")
+@options.freezing
 @options.output_option("-o", "--output", help="Save forward plus backward as a runnable network.")
 @options.shaping
 @options.common
@@ -61,10 +59,9 @@ def command(
     if net is None:
         net = _LOCAL if Path(_LOCAL).exists() else _EXAMPLE
         terminal.note(f"using {'./' if net == _LOCAL else 'the bundled example '}{net}")
-    network = load_network(net, shapes)
-    network = replace(network, no_grad=(*network.no_grad, *no_grad))
-    with located(net):
-        network.validate()
+    network = load_network(net, shapes).without_gradients(no_grad)
+    for note in network.notes:
+        terminal.note(note)
     whole = network.with_backward()
     check_shapes(whole, shapes)
     gradients = whole.net.ops[-1]

@@ -197,6 +197,7 @@ def op_command(
     metavar="GLOB",
     help="Check only ops with this type, name or output, or only end-to-end. Repeatable.",
 )
+@options.freezing
 @options.optimizing
 @_operator_options
 def net_command(
@@ -204,6 +205,7 @@ def net_command(
     net: str,
     feeds: Sequence[str],
     only: Sequence[str],
+    no_grad: Sequence[str],
     variants: bool,
     resolution: float | None,
     accept: float | None,
@@ -220,7 +222,7 @@ def net_command(
     """
     feed = read_feeds(feeds)
     plan = Plan(settings, Options(require=resolution, accept=accept, waive=waive), variants)
-    network = load_for(net, feed, settings)
+    network = load_for(net, feed, settings).without_gradients(no_grad)
     if devices:
         _refuse_beside_compare()
         return run_comparison(terminal, [network], feed, settings, devices)

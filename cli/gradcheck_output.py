@@ -112,5 +112,6 @@ def _entry(check: Check, replay: str | None) -> dict[str, Any]:
         "inputs": [{**asdict(row), "variable": check.variables.get(row.name)} for row in inputs],
         "contracts": [asdict(contract) for contract in check.contracts],
         "notes": check.notes,
+        "nan": check.nan and check.nan.document(),
         "replay": replay,
     }

@@ -194,7 +194,9 @@ def _explanation(check: Check, by_variable: bool) -> Iterator[RenderableType]:
     yield _heading(check)
     for culprit in check.report.culprits:
         yield _indented(text(f"at fault: {culprit}"))
-    if not (check.report.inputs or check.broken):
+    if check.nan:
+        yield _indented(text(check.nan))
+    elif not (check.report.inputs or check.broken):
         yield _indented(text(check.report.reason))
     for row in check.report.inputs:
         if row.verdict == Verdict.PASS:

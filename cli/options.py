@@ -158,3 +158,7 @@ optimizing = click.option(
     default=True,
     help="Run the net as written: no op is fused, and no memory is shared.",
 )
+
+freezing = click.option(
+    "--no-grad", multiple=True, metavar="GLOB", help="Freeze these variables. Repeatable."
+)

@@ -15,6 +15,7 @@ from ..engine.io.netfile import bundled_networks, load_for
 from ..engine.io.schema import network_schema
 from ..engine.runtime.runner import Run, Settings
 from ..engine.runtime.summary import summarize
+from ..engine.training.optimizers import LEARNING_RATES
 from ..kernels.arrays import is_finite
 from . import options
 from .describe import describe
@@ -31,6 +32,7 @@ Examples:
   paddle-run net.json --feed batch.npz --fetch 'h*' --save out.npz
   paddle-run lenet --backward --profile --repeat 20
   paddle-run lenet --train --feed train.npz --eval test.npz --save w.npz
+  paddle-run model.onnx --train --head cross-entropy --feed train.npz --save tuned.onnx
   paddle-run --describe conv2d
 """
 
@@ -41,7 +43,7 @@ Examples:
 @options.feeding
 @click.option("--fetch", multiple=True, metavar="GLOB", help="Report these variables. Repeatable.")
 @options.output_option(
-    "--save", help="Save what is reported, or the trained parameters: .npz, .safetensors or .npy."
+    "--save", help="Save what is reported, or what is trained: .npz, .safetensors, .npy or .onnx."
 )
 @click.option("--profile", is_flag=True, help="Time each op, and each type of op.")
 @click.option("--repeat", type=click.IntRange(1), metavar="N", help="Time N whole steps.")
@@ -87,14 +89,20 @@ def command(
         raise click.UsageError(
             f"Missing NET. Give a file, or one of: {', '.join(bundled_networks())}."
         )
-    _refuse_flags(_NOT_FOR_TRAINING if train else schedule, "with" if train else "without")
+    _refuse_flags(
+        _NOT_FOR_TRAINING if train else schedule, "with --train" if train else "without --train"
+    )
+    if schedule["optimizer"] != "sgd":
+        _refuse_flags(["momentum"], f"with --optimizer {schedule['optimizer']}")
+    if not _is_given("learning_rate"):
+        schedule["learning_rate"] = LEARNING_RATES[schedule["optimizer"]]
 
     feed = read_feeds(feeds)
-    network = load_for(net, feed, settings)
     if (repeat or train) and settings.kernels == "auto":
         settings = replace(settings, kernels="fast")  # many steps repay loading them
     if train:
-        return run_training(terminal, network, feed, settings, Schedule(**schedule), save)
+        return run_training(terminal, net, feed, settings, Schedule(**schedule), save)
+    network = load_for(net, feed, settings)
     run = Run(network.with_backward() if backward else network, feed, settings, fetch)
     return _run_once(terminal, run, network.loss, repeat, profile, save)
 
@@ -150,8 +158,9 @@ def _run_once(
             for call, times in run.time_calls(repeat or 1).items()
         ]
         report["profile_by_type"] = _totals_by_type(report["profile"])
-    if not is_finite(*results.values()):
-        terminal.note(run.first_non_finite())
+    if not is_finite(*results.values()) and (origin := run.non_finite()):
+        terminal.note(f"{run.network.source}: {origin}")
+        report["non_finite"] = origin.document()
     if terminal.wants_json:
         terminal.json(report)
     else:
@@ -171,12 +180,14 @@ def _totals_by_type(calls: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
     return sorted(totals.values(), key=lambda total: -total["forward_s"] - total["backward_s"])
 
 
+def _is_given(name: str) -> bool:
+    return click.get_current_context().get_parameter_source(name) is ParameterSource.COMMANDLINE
+
+
 def _refuse_flags(names: Collection[str], relation: str) -> None:
-    context = click.get_current_context()
     for parameter in command.params:
-        given = context.get_parameter_source(parameter.name or "") is ParameterSource.COMMANDLINE
-        if given and parameter.name in names:
-            raise click.UsageError(f"{parameter.opts[0]} does nothing {relation} --train.")
+        if parameter.name in names and _is_given(parameter.name or ""):
+            raise click.UsageError(f"{parameter.opts[0]} does nothing {relation}.")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

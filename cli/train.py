@@ -2,28 +2,32 @@
 
 import itertools
 import statistics
-from collections.abc import Mapping, Sequence
+import typing
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
 
 import click
-import numpy as np
+import msgspec
 
-from ..engine.graph.network import Network
 from ..engine.io.feedfile import read_feeds
 from ..engine.io.files import require_storable, save_tensors, suffix_notes
 from ..engine.runtime.feed import Fed, unused_notes
 from ..engine.runtime.runner import Settings
+from ..engine.training import checkpoint
+from ..engine.training.checkpoint import Epoch, Progress
+from ..engine.training.objective import Head, Objective
+from ..engine.training.optimizers import LEARNING_RATES, Kind, Optimizer
+from ..engine.training.sizing import Sizing
 from ..engine.training.trainer import Trainer
+from ..kernels.arrays import Array
+from ..kernels.errors import require
 from . import options
-from .terminal import Terminal, table
-
-_CURVE_WIDTH, _CURVE_HEIGHT = 64, 8
-_EIGHTHS = " ▁▂▃▄▅▆▇█"
+from .terminal import Terminal
+from .train_view import show_training
 
 training_options = options.stacked(
-    click.option("--train", is_flag=True, help="Run minibatch SGD on the examples in --feed."),
+    click.option("--train", is_flag=True, help="Train on the examples in --feed."),
     click.option(
         "--eval",
         "evals",
@@ -32,57 +36,93 @@ training_options = options.stacked(
         metavar="FILE",
         help="Examples to evaluate after each epoch.",
     ),
+    click.option("--loss", metavar="NAME", help="The output to minimise, or to put --head on."),
+    click.option(
+        "--head",
+        type=click.Choice(typing.get_args(Head)),
+        help="Add this loss of the output against a fed 'label'.",
+    ),
     click.option("--epochs", type=click.IntRange(1), default=10, show_default=True, metavar="N"),
     click.option(
-        "--learning-rate", type=click.FloatRange(0), default=0.02, show_default=True, metavar="X"
+        "--optimizer", type=click.Choice(typing.get_args(Kind)), default="sgd", show_default=True
     ),
     click.option(
-        "--momentum", type=click.FloatRange(0, 1), default=0.9, show_default=True, metavar="X"
+        "--learning-rate",
+        type=click.FloatRange(0),
+        default=LEARNING_RATES["sgd"],
+        show_default="0.02 for sgd, and else 0.001",
+        metavar="X",
     ),
+    click.option(
+        "--momentum",
+        type=click.FloatRange(0, 1),
+        default=0.9,
+        show_default=True,
+        metavar="X",
+        help="For sgd.",
+    ),
+    click.option(
+        "--weight-decay",
+        type=click.FloatRange(0),
+        metavar="X",
+        help="[default: 0.01 for adamw, and else 0]",
+    ),
+    click.option(
+        "--freeze",
+        multiple=True,
+        metavar="GLOB",
+        help="Leave these parameters as they are. Repeatable.",
+    ),
+    options.output_option("--checkpoint", help="Write this after each epoch, and resume from it."),
 )
 
 
 @dataclass(frozen=True)
 class Schedule:
     evals: Sequence[str]
+    loss: str | None
+    head: Head | None
     epochs: int
+    optimizer: Kind
     learning_rate: float
     momentum: float
+    weight_decay: float | None
+    freeze: Sequence[str]
+    checkpoint: Path | None
 
 
 def run_training(
     terminal: Terminal,
-    network: Network,
+    net: str,
     feed: Mapping[str, Fed],
     settings: Settings,
     schedule: Schedule,
     save: Path | None,
 ) -> None:
-    trainer = Trainer(network, feed, settings, schedule.learning_rate, schedule.momentum)
-    held_out = read_feeds(schedule.evals)
+    sizing = Sizing(net, feed, settings, Objective(schedule.loss, schedule.head), schedule.freeze)
+    rates = schedule.learning_rate, schedule.momentum, schedule.weight_decay
+    trainer = Trainer(sizing, feed, settings, Optimizer.of(schedule.optimizer, *rates))
+    network, held_out = trainer.network, read_feeds(schedule.evals)
     for note in trainer.notes + unused_notes(network, held_out):
         terminal.note(note)
     test = trainer.held_out(held_out) if schedule.evals else None
-    if save:
-        require_storable(save, names := list(trainer.parameters()))
-        for note in suffix_notes(save, names):
-            terminal.note(note)
+    for data in filter(None, (trainer.data, test)):
+        trainer.validate(data)
+    save_parameters = _saver(terminal, trainer, sizing, save)
+    progress = _resumed(terminal, trainer, schedule, save)
+    losses, epochs = progress.losses, progress.epochs
 
-    def save_parameters(path: Path) -> None:
-        save_tensors(path, trainer.parameters())
-        terminal.note(f"saved the parameters after {trainer.steps} steps in {path}")
-
-    losses: list[float] = []
-    epochs: list[dict[str, Any]] = []
     try:
-        with terminal.progress("training", schedule.epochs * trainer.steps_per_epoch) as advance:
-            for number in range(1, schedule.epochs + 1):
+        remaining = range(len(epochs) + 1, schedule.epochs + 1)
+        with terminal.progress("training", len(remaining) * trainer.steps_per_epoch) as advance:
+            for number in remaining:
                 for loss in trainer.epoch(number):
                     losses.append(loss)
                     advance(f"epoch {number}, loss {loss:.4f}")
                 mean = statistics.fmean(losses[-trainer.steps_per_epoch :])
-                evaluation = asdict(trainer.evaluate(test)) if test else None
-                epochs.append({"epoch": number, "loss": mean, "eval": evaluation})
+                epochs.append(Epoch(number, mean, asdict(trainer.evaluate(test)) if test else None))
+                if schedule.checkpoint:
+                    checkpoint.save(schedule.checkpoint, progress, trainer.state)
         if save:
             save_parameters(save)
     except KeyboardInterrupt:
@@ -90,21 +130,54 @@ def run_training(
             save_parameters(_unfinished_path(save, [feed.get(k) for k in trainer.parameters()]))
         raise
 
-    last = epochs[-1]
     report = {"network": network.source, "device": str(settings.device), "seed": settings.seed}
-    report |= {
-        "batch": trainer.batch,
-        "steps": len(losses),
-        "loss": last["loss"],
-        "eval": last["eval"],
-    }
+    report |= {"batch": trainer.batch, "steps": len(losses)}
+    report |= {"loss": epochs[-1].loss, "eval": epochs[-1].eval}
     if terminal.wants_json:
-        terminal.json(report | {"epochs": epochs})
-        return
-    for line in loss_curve(losses):
-        terminal.line(line)
-    terminal.line("")
-    _show_epochs(terminal, network, epochs)
+        terminal.json(report | {"epochs": msgspec.to_builtins(epochs)})
+    else:
+        show_training(terminal, network.source, losses, epochs)
+
+
+def _saver(
+    terminal: Terminal, trainer: Trainer, sizing: Sizing, save: Path | None
+) -> Callable[[Path], None]:
+    """Whatever could refuse the file does so now."""
+    write: Callable[[Path, Mapping[str, Array]], None] = save_tensors
+    if save and sizing.model and save.suffix.lower() == ".onnx":
+        write = sizing.model.writer().save
+    elif save:
+        require_storable(save, names := list(trainer.parameters()))
+        for note in suffix_notes(save, names):
+            terminal.note(note)
+
+    def save_parameters(path: Path) -> None:
+        write(path, trainer.parameters())
+        terminal.note(f"saved the parameters after {trainer.steps} steps in {path}")
+
+    return save_parameters
+
+
+def _resumed(
+    terminal: Terminal, trainer: Trainer, schedule: Schedule, save: Path | None
+) -> Progress:
+    if (path := schedule.checkpoint) is None:
+        return Progress({})
+    require(
+        not save or save.resolve() != path.resolve(), f"{path}: is --save and --checkpoint at once"
+    )
+    checkpoint.require_fit(path, trainer.state)
+    if not path.exists():
+        return Progress(trainer.recipe)
+    progress, state = checkpoint.load(path, trainer.recipe, trainer.state)
+    done = len(progress.epochs)
+    require(
+        done <= schedule.epochs,
+        f"{path}: is {done} epochs in, which is past --epochs {schedule.epochs}",
+    )
+    trainer.restore(state, len(progress.losses))
+    terminal.note(f"resuming from {path} after epoch {done}")
+    return progress
 
 
 def _unfinished_path(save: Path, starts: Sequence[Fed | None]) -> Path:
@@ -115,39 +188,3 @@ def _unfinished_path(save: Path, starts: Sequence[Fed | None]) -> Path:
         return save
     others = (save.with_stem(f"{save.stem}.interrupted-{n}") for n in itertools.count(1))
     return next(path for path in others if not path.exists())
-
-
-def loss_curve(losses: Sequence[float]) -> list[str]:
-    """Bars of the mean loss over equal spans of steps."""
-    means = np.array(
-        [part.mean() for part in np.array_split(losses, min(len(losses), _CURVE_WIDTH))]
-    )
-    low, high = min(0, means.min()), means.max()
-    eighths = np.ceil((means - low) / ((high - low) or 1) * 8 * _CURVE_HEIGHT).astype(int)
-    labels = {_CURVE_HEIGHT - 1: f"{high:.3g}", 0: f"{low:.3g}"}
-    rows = [
-        f"{labels.get(row, ''):>9} │"
-        + "".join(_EIGHTHS[n] for n in np.clip(eighths - 8 * row, 0, 8))
-        for row in reversed(range(_CURVE_HEIGHT))
-    ]
-    return [*rows, f"{'':>9} └" + "─" * len(means), f"{'':>11}loss over {len(losses)} steps"]
-
-
-def _show_epochs(terminal: Terminal, network: Network, epochs: list[dict[str, Any]]) -> None:
-    rows = [_figures(epoch) for epoch in epochs]
-    grid = table([], rows[0])
-    for row in rows:
-        grid.add_row(*row.values())
-    terminal.show(grid)
-    terminal.line("")
-    summary = ", ".join(f"{key} {value}" for key, value in rows[-1].items())
-    terminal.line(f"{network.source}: {summary}", "bold")
-
-
-def _figures(epoch: dict[str, Any]) -> dict[str, str]:
-    figures = {"epoch": str(epoch["epoch"]), "loss": f"{epoch['loss']:.4g}"}
-    if evaluation := epoch["eval"]:
-        figures["eval loss"] = f"{evaluation['loss']:.4g}"
-        if evaluation["accuracy"] is not None:
-            figures["accuracy"] = f"{evaluation['accuracy']:.1%}"
-    return figures

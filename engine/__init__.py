@@ -10,6 +10,7 @@ from .graph.net import NetOp
 from .graph.network import Network
 from .graph.op import Op
 from .io.netfile import load_network
+from .io.onnx.plugins import onnx_converter
 from .runtime import recurrent as _recurrent  # noqa: F401  (registers the operator)
 from .runtime.scope import run
 
@@ -24,6 +25,7 @@ __all__ = [
     "grad_op",
     "gradcheck",
     "load_network",
+    "onnx_converter",
     "run",
     "single_assignment",
     "watch",

@@ -85,10 +85,12 @@ class Sequences:
     """For each row, the sequence that holds it."""
     filled: Array
     """The sequences that are not empty."""
+    longest: int = 0
 
     @classmethod
     def of(cls, offsets: tuple[int, ...], xp: ArrayModule) -> "Sequences":
         lengths = np.diff(offsets)
         owner = np.repeat(np.arange(len(lengths)), lengths)
         parts = offsets, lengths, owner, np.flatnonzero(lengths)
-        return cls(*(xp.asarray(np.asarray(part, np.int64)) for part in parts))
+        arrays = [xp.asarray(np.asarray(part, np.int64)) for part in parts]
+        return cls(arrays[0], arrays[1], arrays[2], arrays[3], int(lengths.max(initial=0)))

@@ -7,6 +7,7 @@ from typing import Any
 from ...kernels.arrays import Array
 from ...kernels.errors import printable
 from ..graph.network import Network
+from ..runtime.non_finite import Origin
 from .report import Contract, Report, Verdict
 
 END_TO_END = "end-to-end"
@@ -40,6 +41,8 @@ class Check:
     """Kept for a failure only."""
     calls: int | None = None
     """How often a script differentiated the function."""
+    nan: Origin | None = None
+    """Where a NaN that it met in a net was made."""
 
     @property
     def culprit(self) -> str:

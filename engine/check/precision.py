@@ -28,6 +28,7 @@ BFLOAT16 = Precision("bfloat16", 2.0**-7, 2.0**-126)
 HALF = Precision("float16", 2.0**-10, 2.0**-24)
 SINGLE = Precision("float32", 2.0**-23, 2.0**-126)
 DOUBLE = Precision("float64", 2.0**-52, 2.0**-1022)
+_SINGLE_MASK = float(np.finfo(np.float32).min)
 
 
 def is_float(array: Array) -> bool:
@@ -35,8 +36,14 @@ def is_float(array: Array) -> bool:
 
 
 def is_ordinary(array: Array) -> Array:
-    """Which elements are numbers, rather than NaN, an infinity or a `finfo.min` mask."""
-    return abs(array) < np.finfo(array.dtype).max / 2
+    """Which elements are numbers, rather than NaN, an infinity or a `finfo.min` mask.
+
+    float32's is still one in float64, and so is the sum of two.
+    """
+    ordinary = abs(array) < np.finfo(array.dtype).max / 2
+    if array.dtype.itemsize > 4:
+        ordinary &= (array != _SINGLE_MASK) & (array != 2 * _SINGLE_MASK)
+    return ordinary
 
 
 def widened(arrays: Sequence[Array]) -> list[Array]:

@@ -267,6 +267,7 @@ class Report:
         causes = [*map(str, self.culprits)]
         causes += (f"{c.name}: {c.problem}" for c in self.contracts if c.fails)
         causes += (report.cause for report in _deciding(self.inputs, Verdict.FAIL))
+        causes += [self.reason] if self.verdict == Verdict.FAIL else []
         size = f" (with {self.sweep[-1]})" if self.sweep else ""
         return " ".join(causes[0].split()) + size if causes else ""
 

@@ -1,7 +1,9 @@
 """A whole network: its variables, its ops and where its backward starts."""
 
+import fnmatch
+import itertools
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 from ...kernels.concurrency import cached_property
@@ -34,6 +36,8 @@ class Network:
     """Its parameters' values came with it, from a model or a weights file."""
     overwrites: Mapping[str, str] | None = None
     """The name that each later value, such as `h@1`, overwrites. None goes by the names."""
+    notes: tuple[str, ...] = ()
+    """What its user should know of how it was read."""
     forward: "Network | None" = field(default=None, init=False, compare=False, repr=False)
     """The network that `with_backward` made this one from."""
 
@@ -51,6 +55,15 @@ class Network:
             problems.append(f"loss: {unknown('output', self.loss, written)}")
         if problems:
             raise InputError(*problems)
+
+    def without_gradients(self, patterns: Iterable[str]) -> "Network":
+        """Each pattern is a name, or else a glob."""
+        known = [*self.variables, *self.net.outputs]
+        matches = ([p] if p in known else fnmatch.filter(known, p) or [p] for p in patterns)
+        network = replace(self, no_grad=(*self.no_grad, *itertools.chain(*matches)))
+        with located(self.source):
+            network.validate()
+        return network
 
     @cached_property
     def versions(self) -> dict[str, list[str]]:

@@ -50,6 +50,8 @@ def require_storable(path: Path, names: Collection[str]) -> None:
 
 def suffix_notes(path: Path, names: Collection[str]) -> list[str]:
     """What to tell a user whose suffix cannot be honoured. Version 0.1.0 took it, so it works."""
+    if path.suffix.lower() == ".onnx":
+        return [f"{path} will be an .npz archive, since only a trained ONNX model is saved as one"]
     if path.suffix.lower() != ".npy" or len(names) == 1:
         return []
     return [f"{path} will be an .npz archive, since an .npy holds one tensor and not {len(names)}"]

@@ -11,6 +11,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from ...kernels.arrays import Array
 from ...kernels.attributes import Positive
 from ...kernels.errors import InputError, Problems, located, require, unknown
 from ...kernels.spec import Shape
@@ -28,6 +29,7 @@ from ..runtime.runner import Settings
 from .feedfile import read_tensors
 from .files import replacing, save_tensors
 from .jsonfile import parse_json, read_json, require_small, strict
+from .onnx import open_model
 
 FORMAT = 1
 _MAX_INLINE = 1024
@@ -58,6 +60,22 @@ def load_network(
 
     An ONNX model's shape arithmetic is folded now, so it needs its inputs' sizes.
     """
+    return _load(net, shapes or {}, batch, {})
+
+
+def load_for(net: str, feed: Mapping[str, Fed], settings: Settings) -> Network:
+    values = {name: fed.array for name, fed in feed.items()}
+    shapes = {name: value.shape for name, value in values.items()}
+    return _load(net, {**settings.shapes, **shapes}, settings.batch, values)
+
+
+def is_onnx(path: Path) -> bool:
+    return path.suffix.lower() == ".onnx" and path.exists() and not _is_saved_network(path)
+
+
+def _load(
+    net: str | Path, shapes: Mapping[str, Shape], batch: int | None, fed: Mapping[str, Array]
+) -> Network:
     path, bundled = Path(net), bundled_networks()
     with located(net):
         if str(net) in bundled and not path.is_file():
@@ -66,17 +84,10 @@ def load_network(
             close = Vocabulary(bundled).nearest(path.stem)
             hint = f"did you mean {close!r}?" if close else f"those are {', '.join(bundled)}"
             raise InputError(f"no such file, and no bundled network; {hint}")
-        if path.suffix.lower() == ".onnx" and not _is_saved_network(path):
-            from .onnx import import_onnx  # onnx is an extra, and slow to import
-
-            return import_onnx(path, shapes or {}, batch)
+        if is_onnx(path):
+            return open_model(path).network(shapes, batch, fed)
         document = read_json(path)
     return read_network(document, str(net), path.parent)
-
-
-def load_for(net: str, feed: Mapping[str, Fed], settings: Settings) -> Network:
-    shapes = {name: fed.array.shape for name, fed in feed.items()}
-    return load_network(net, {**settings.shapes, **shapes}, settings.batch)
 
 
 @collector_paused()

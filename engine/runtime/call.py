@@ -11,7 +11,7 @@ from ...kernels.concurrency import cached_property
 from ...kernels.declaration import GRAD
 from ...kernels.devices import CPU, Device
 from ...kernels.errors import InputError, require
-from ...kernels.kernel import Kernel
+from ...kernels.kernel import Kernel, keyword_parameters
 from ...kernels.spec import Sequences, Spec
 from ..graph.infer import per_slot
 from ..graph.op import EMPTY, Op, as_declared
@@ -99,8 +99,11 @@ class Call:
         offered = {**self.op.attrs, "xp": self.context.device.xp, "wanted": wanted}
         if "sequences" in self.kernel.keywords:
             offsets = next(filter(None, (self.specs[v].offsets for v in self.op.reads)), ())
-            require(offsets, f"{self.op}: needs an input with offsets")
-            offered["sequences"] = self.context.sequences(offsets)
+            if offsets:
+                offered["sequences"] = self.context.sequences(offsets)
+            else:
+                is_optional = keyword_parameters(self.kernel.function)["sequences"].default is None
+                require(is_optional, f"{self.op}: needs an input with offsets")
         if "subnet_context" in self.kernel.keywords:
             offered["subnet_context"] = self._subnet_context
         return offered

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 
 import numpy as np
 
-from ...kernels.arrays import Array, is_finite, module_of
+from ...kernels.arrays import Array, module_of
 from ...kernels.errors import InputError, user_code
 from ...kernels.spec import Spec
 from ..graph.collector import collector_paused
@@ -73,17 +73,6 @@ class Program:
         for call, step in zip(self.calls, self._steps):
             self._take((step,))
             yield call
-
-    def first_non_finite(self) -> str:
-        """Step again, and say where a NaN or an infinity first appears."""
-        for call in self.trace():
-            for name in call.op.writes:
-                if not is_finite(self.scope[name]):
-                    fed = (v for v in call.op.values_read if v in self.inputs)
-                    if culprit := next((v for v in fed if not is_finite(self.scope[v])), None):
-                        return f"{call.op}: its input {culprit!r} holds a NaN or an infinity"
-                    return f"{call.op}: made the first NaN or infinity, in {name!r}"
-        return "an input holds a NaN or an infinity"
 
     @np.errstate(all="ignore")
     def _take(self, steps: Iterable[Callable[[], object]]) -> None:

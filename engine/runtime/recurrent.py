@@ -3,10 +3,22 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from ...kernels import Array, Sample, Slot, Spec, operator, require
+from ...kernels import (
+    Array,
+    ArrayModule,
+    Sample,
+    Sequences,
+    Slot,
+    Spec,
+    operator,
+    require,
+    sequences,
+)
 from ...kernels.concurrency import cached_property
 from ...kernels.declaration import GRAD
 from ...kernels.errors import InputError, located, unknown
+from ...kernels.ops.indexing import per_row
+from ...kernels.spec import shared_offsets
 from ..graph.assignment import single_assignment
 from ..graph.backward import backward_among
 from ..graph.descriptions import create_net
@@ -88,10 +100,11 @@ class _Loop:
         parameters: list[Array],
         seed: int,
         context: Context,
+        lengths: Array | None = None,
     ) -> None:
         self.step, self.xs, self.initial, self.parameters = step, xs, initial, parameters
         self.specs = step.specs(xs, initial + parameters)
-        self.seed, self.context = seed, context
+        self.seed, self.context, self.lengths = seed, context, lengths
 
     def forward(self, times: range, outs: list[Array]) -> list[list[Array]]:
         """Fill `outs`, and give the memories that each step began with."""
@@ -103,8 +116,16 @@ class _Loop:
             results = self._run(program, time, memories, {})
             for out, name in zip(outs, step.stacked):
                 out[time] = results[name]
-            memories = [results[name].copy() for name in step.carried]
+            memories = [
+                self._moved(time, old, results[v]) for old, v in zip(memories, step.carried)
+            ]
         return history
+
+    def _moved(self, time: int, old: Array, new: Array) -> Array:
+        """A sequence that has ended keeps its memory, which might otherwise grow without bound."""
+        if self.lengths is None:
+            return new.copy()
+        return self.context.device.xp.where(per_row(time + 1 < self.lengths, new), new, old)
 
     def backward(self, times: range, douts: list[Array], wanted: Wanted) -> tuple[list[Array], ...]:
         """Each step runs again, followed by its generated backward, from the last to the first."""
@@ -154,6 +175,34 @@ class _Loop:
         return program.run()
 
 
+class _Padding:
+    """Sequences side by side, as [time, sequence]. One that has ended repeats its last row."""
+
+    def __init__(self, sequences: Sequences, reverse: bool, xp: ArrayModule) -> None:
+        self.lengths, owner = sequences.lengths, sequences.owner
+        starts, lasts = sequences.offsets[:-1], sequences.offsets[1:] - 1
+        times = xp.minimum(xp.arange(sequences.longest)[:, None], self.lengths - 1)
+        self.rows = xp.clip(lasts - times if reverse else starts + times, 0, max(len(owner) - 1, 0))
+        every = xp.arange(len(owner))
+        self.places = lasts[owner] - every if reverse else every - starts[owner], owner
+        self.xp = xp
+
+    def blank(self, like: Array) -> Array:
+        return self.xp.zeros((*self.rows.shape, *like.shape[1:]), like.dtype)
+
+    def with_zeros(self, x: Array) -> Array:
+        padded = self.blank(x)
+        padded[self.places] = x
+        return padded
+
+
+def _is_batch(xs: Sequence[Any], initial: Sequence[Any], offsets: Any) -> bool:
+    """Whether X's rows are sequences, each with a row of the memories. Else they are one."""
+    if offsets is None or not initial:
+        return False
+    return all(memory.shape[:1] == (len(offsets) - 1,) for memory in initial)
+
+
 def _times(xs: list[Array], reverse: bool) -> range:
     return range(len(xs[0]))[:: -1 if reverse else 1]
 
@@ -195,6 +244,9 @@ _LSTM = {
     samples=[
         Sample([(4, 2, 5)], [(2, 3)], [(5, 3), (3, 3)], step_net=_RNN),
         Sample([(3, 1, 8)], [(1, 2), (1, 2)], [(2, 8)], step_net=_LSTM, reverse=True),
+        Sample(
+            [sequences([4, 0, 1, 3], 5)], [(4, 3)], [(5, 3), (3, 3)], step_net=_RNN, reverse=True
+        ),
     ],
 )
 def recurrent(
@@ -206,14 +258,25 @@ def recurrent(
     reverse: bool = False,
     seed: int,
     subnet_context: Context,
+    sequences: Sequences | None = None,
     out: list[Array],
 ) -> None:
     """Out[t] = the outputs of `step_net` on X[t], the memories of the step before, and Parameter.
 
     The first axis of each X and Out is time. With `reverse`, the steps run from last to first.
+    If X has offsets, and each InitialMemory a row for each sequence, a step takes one row of each
+    sequence, and Out has X's offsets.
     """
-    loop = _Loop(step_net, xs, initial, parameters, seed, subnet_context)
-    loop.forward(_times(xs, reverse), out)
+    if not (sequences and _is_batch(xs, initial, sequences.offsets)):
+        loop = _Loop(step_net, xs, initial, parameters, seed, subnet_context)
+        loop.forward(_times(xs, reverse), out)
+        return
+    padding = _Padding(sequences, reverse, subnet_context.device.xp)
+    xs, padded = [x[padding.rows] for x in xs], list(map(padding.blank, out))
+    loop = _Loop(step_net, xs, initial, parameters, seed, subnet_context, padding.lengths)
+    loop.forward(_times(xs, False), padded)
+    for target, steps in zip(out, padded):
+        target[...] = steps[padding.places]
 
 
 @recurrent.shape
@@ -224,6 +287,11 @@ def recurrent_shape(
         all(x.ndim and x.shape[0] == xs[0].shape[0] for x in xs),
         "every X needs the same first axis",
     )
+    offsets = next(filter(None, (spec.offsets for spec in (*xs, *initial, *parameters))), None)
+    rows = xs[0].shape[0]
+    if is_batch := _is_batch(xs, initial, offsets):
+        require(offsets == shared_offsets(*xs), "only X may have offsets")
+        xs = [x.with_shape(1, initial[0].shape[0], *x.shape[1:]) for x in xs]
     sides = {"inputs": xs, "memories": initial, "parameters": parameters}
     with located("step_net"):
         for key, given in sides.items():
@@ -233,7 +301,14 @@ def recurrent_shape(
         for (old, new), end in zip(step_net.memories, step_net.carried):
             problem = f"memory {new!r} has shape {specs[end]}, but {old!r} has {specs[old]}"
             require(specs[end] == specs[old], problem)
-    return [specs[end].with_shape(xs[0].shape[0], *specs[end].shape) for end in step_net.stacked]
+    outs = [specs[end] for end in step_net.stacked]
+    if not is_batch:
+        return [y.with_shape(rows, *y.shape) for y in outs]
+    require(
+        all(y.shape[:1] == initial[0].shape[:1] for y in outs),
+        "each output needs a row for each sequence",
+    )
+    return [Spec((rows, *y.shape[1:]), y.dtype, offsets) for y in outs]
 
 
 @recurrent.backward
@@ -247,7 +322,14 @@ def recurrent_grad(
     reverse: bool,
     seed: int,
     subnet_context: Context,
+    sequences: Sequences | None = None,
     wanted: Wanted,
 ) -> tuple[list[Array], ...]:
-    loop = _Loop(step_net, xs, initial, parameters, seed, subnet_context)
-    return loop.backward(_times(xs, reverse), douts, wanted)
+    if not (sequences and _is_batch(xs, initial, sequences.offsets)):
+        loop = _Loop(step_net, xs, initial, parameters, seed, subnet_context)
+        return loop.backward(_times(xs, reverse), douts, wanted)
+    padding = _Padding(sequences, reverse, subnet_context.device.xp)
+    xs = [x[padding.rows] for x in xs]
+    loop = _Loop(step_net, xs, initial, parameters, seed, subnet_context, padding.lengths)
+    dxs, *others = loop.backward(_times(xs, False), list(map(padding.with_zeros, douts)), wanted)
+    return [dx[padding.places] for dx in dxs], *others

@@ -19,6 +19,7 @@ from ..graph.network import Network
 from .call import Call, Context, KernelChoice
 from .executor import Program
 from .feed import OFFSETS, Fed, Inputs, require_room_for_offsets, settle_inputs, unused_notes
+from .non_finite import NonFinite, Origin
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ class Run:
         feed, settings = feed or {}, settings or Settings()
         self.network = network
         seeds = _seed_names(network)
-        self.notes = unused_notes(network, feed, seeds)
+        self.notes = [*network.notes, *unused_notes(network, feed, seeds)]
         inputs = settle_inputs(network, feed, settings.dtype, settings.batch, settings.shapes)
         _feed_seeds(inputs, {seeds[name]: feed[name] for name in seeds if name in feed})
         with located(network.source):
@@ -67,12 +68,12 @@ class Run:
             results = self.program.run()
         return {name: results[value] for name, value in self.fetched.items()}
 
-    def first_non_finite(self) -> str:
+    def non_finite(self) -> Origin | None:
         """In the net as it is written, so that the op is one that the user knows."""
         specs = self.program.inputs
         program = _program(self.network, specs, self.fetched.values(), self.program.context)
         program.feed({name: self.program.scope[name] for name in specs})
-        return f"{self.network.source}: {program.first_non_finite()}"
+        return NonFinite(program).behind(self.fetched.values())
 
     def offsets(self) -> dict[str, Array]:
         """The offsets of the fetched sequences, as a feed would give them."""

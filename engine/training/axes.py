@@ -20,15 +20,17 @@ from ..runtime.call import Context
 from ..runtime.executor import Program
 from ..runtime.feed import Fed
 from ..runtime.runner import Settings
-from .dataset import Axes, Dataset, example_names
+from .dataset import Axes, Dataset, example_names, specs_of
+from .sizing import Sizing
 
 DEFAULT_BATCH = 64
 _TRIAL_BATCH = 4
 _TOLERANCE = 1e-6  # far above float64's rounding, as a plugin may compute in float32
 
 
-def find_examples(network: Network, feed: Mapping[str, Fed], settings: Settings) -> Dataset:
+def find_examples(sizing: Sizing, feed: Mapping[str, Fed], settings: Settings) -> Dataset:
     """Along each input's only null axis, or its first: whichever alone stands the trial."""
+    network = sizing.network
     shapes = {name: network.variables[name].shape or () for name in example_names(network)}
     candidates = [dict.fromkeys(shapes, 0)]
     if all(shape.count(None) == 1 for shape in shapes.values()):
@@ -39,7 +41,7 @@ def find_examples(network: Network, feed: Mapping[str, Fed], settings: Settings)
     for axes in candidates:
         try:
             data = Dataset(network, axes, feed, settings.dtype, "--feed")
-            if _order_matters(network, data, settings):
+            if _order_matters(sizing, data, settings):
                 cause = f"the loss changes with the order along {_text(data.axes)}"
                 raise _unclear(network, cause, "make the number of examples each input's only null")
             fitting.append(data)
@@ -61,29 +63,34 @@ def batch_size(network: Network, axes: Axes, settings: Settings) -> int:
     return settings.batch or declared or network.batch or DEFAULT_BATCH
 
 
-def _order_matters(network: Network, data: Dataset, settings: Settings) -> bool:
+def _order_matters(sizing: Sizing, data: Dataset, settings: Settings) -> bool:
     """Runs a batch in two orders, in float64. Shapes that do not fit raise."""
-    net, loss = for_evaluation(network.net), network.tensors[network.loss or ""]
-    constants = _revealing(network, data.inputs.values(settings.seed, without=data.names))
+    network = sizing.network
+    loss = network.tensors[network.loss or ""]
+    others = _revealing(network, data.inputs.values(settings.seed, without=data.names))
 
-    def prepared(examples: Array) -> tuple[dict[str, Array], dict[str, Spec]]:
+    def prepared(examples: Array) -> tuple[NetOp, dict[str, Array], dict[str, Spec]]:
         values, specs = data.take(examples)
-        specs = data.inputs.specs | specs
-        return constants | values, {name: _in_float64(spec) for name, spec in specs.items()}
+        sized, constants = sizing.at(specs, others)
+        specs = {
+            k: _in_float64(s) for k, s in (specs_of(constants, data.inputs.specs) | specs).items()
+        }
+        with located(network.source):
+            infer(sized.net.leaves(), specs)
+        return for_evaluation(sized.net), constants | values, specs
 
     def loss_of(examples: Array) -> float:
-        values, specs = prepared(examples)
+        net, values, specs = prepared(examples)
         program = Program(net.leaves(), specs, [loss], Context(settings.device, "plain"))
         program.feed(values)
         return float(program.run()[loss].mean())
 
     examples = np.arange(min(_TRIAL_BATCH, data.count))
     try:
-        infer(net.leaves(), prepared(examples)[1])
+        net = prepared(examples)[0]
     except InputError:  # the net takes one size only
         examples = np.arange(min(batch_size(network, data.axes, settings), data.count))
-        with located(network.source):
-            infer(net.leaves(), prepared(examples)[1])
+        net = prepared(examples)[0]
     if _is_random(net):
         return False
     try:

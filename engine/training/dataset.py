@@ -1,5 +1,7 @@
 """Fed examples, cut into minibatches."""
 
+import functools
+import zlib
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 
@@ -44,6 +46,12 @@ def _open_fills(network: Network) -> dict[str, int]:
     }
 
 
+def specs_of(values: Mapping[str, Array], declared: Mapping[str, Spec]) -> dict[str, Spec]:
+    """With the offsets that were `declared`."""
+    offsets = {name: spec.offsets for name, spec in declared.items()}
+    return {name: Spec(x.shape, x.dtype, offsets.get(name)) for name, x in values.items()}
+
+
 class Dataset:
     """An example is a slice along its variable's axis, or a whole sequence.
 
@@ -72,8 +80,9 @@ class Dataset:
         counts = {name: inputs.specs[name].shape[axis] for name, axis in self.axes.items()}
         counts |= {name: len(offsets) - 1 for name, offsets in self._offsets.items()}
         first, self.count = next(iter(counts.items()))
+        self.source = feed[first].source
         listed = ", ".join(f"{count} of {name!r}" for name, count in counts.items())
-        problem = f"{feed[first].source}: needs the same number of each input, but has {listed}"
+        problem = f"{self.source}: needs the same number of each input, but has {listed}"
         require(self.count and set(counts.values()) == {self.count}, problem)
 
         open_fills = {k: axis for k, axis in _open_fills(network).items() if k not in constants}
@@ -88,6 +97,10 @@ class Dataset:
         self._batch_network = replace(
             network, variables={k: network.variables[k] for k in self.names}
         )
+
+    def checksum(self) -> int:
+        arrays = (*self._values.values(), *self._offsets.values())
+        return functools.reduce(lambda crc, x: zlib.crc32(x.reshape(-1).data, crc), arrays, 0)
 
     def batches(self, size: int, order: Array) -> Iterator[Batch]:
         for start in range(0, self.count, size):

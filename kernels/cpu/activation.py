@@ -26,10 +26,10 @@ for declared in relu, sigmoid, tanh:
 @staged
 def _forward(x: Tensor, y: Tensor, start: Index, stop: Index) -> None:
     for row in loop(start, stop):
-        _softmax(x[row], y[row])
+        softmax_of(x[row], y[row])
 
 
-def _softmax(x: Tensor, y: Tensor) -> None:
+def softmax_of(x: Tensor, y: Tensor, scale: Any = 1) -> None:
     (width,) = x.shape
     top = largest(width, x.load)
 
@@ -37,7 +37,7 @@ def _softmax(x: Tensor, y: Tensor) -> None:
         y.store(at, term := exp_below_zero(x.load(at, mask) - top), mask)
         return term
 
-    inverse = 1 / total(width, kept_exponential)
+    inverse = scale / total(width, kept_exponential)
     for at, mask in lanes(width):
         y.store(at, y.load(at, mask) * inverse, mask)
 

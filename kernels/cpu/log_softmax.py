@@ -24,7 +24,7 @@ from .vector import (
 )
 
 
-def _log_sum(x: Tensor, top: Any) -> Any:
+def log_sum(x: Tensor, top: Any) -> Any:
     """log Σ exp(x - top). The maximum's term is 1, which would round the small ones away."""
     maxima = Cell()
 
@@ -42,9 +42,9 @@ def _log_sum(x: Tensor, top: Any) -> Any:
 def _forward(x: Tensor, y: Tensor, start: Index, stop: Index) -> None:
     for row in loop(start, stop):
         top = largest(x.shape[1], x[row].load)
-        log_sum = _log_sum(x[row], top)
+        shift = log_sum(x[row], top)
         for at, mask in lanes(x.shape[1]):
-            y[row].store(at, x[row].load(at, mask) - top - log_sum, mask)
+            y[row].store(at, x[row].load(at, mask) - top - shift, mask)
 
 
 @staged

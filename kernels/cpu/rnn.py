@@ -112,7 +112,9 @@ def _work(w: Array, ys: Array) -> int:
     return int(ys[0].size * (len(w) // FLOPS_PER_ELEMENT + 8))
 
 
-def _is_dense(x: Spec, w: Spec, initial: Spec, bias: Spec | None, active: Spec | None) -> bool:
+def _is_dense(
+    x: Spec, w: Spec, initial: Spec, bias: Spec | None, active: Spec | None, *_saved: Spec
+) -> bool:
     return active is None and x.size > 0
 
 
@@ -129,13 +131,13 @@ def packed_rnn(
     run(jobs)
 
 
-@rnn.fast_backward("cpu", when=lambda w, initial, bias, active, ys, *_: not active and ys.size > 0)
+@rnn.fast_backward("cpu", when=_is_dense)
 def packed_rnn_grad(
-    w: Array, initial: Array, bias: Spec, active: None, *saved: Array, cell: str, out: Any
+    x: Spec, w: Array, initial: Array, bias: Spec, active: None, *saved: Array, cell: str, out: Any
 ) -> None:
     (ys, gates, dys), (dx, dw, dinitial, dbias, _) = saved, out
-    _, steps, batch, width = ys.shape
-    dx = np.empty((steps, batch, len(w)), w.dtype) if dx is None else dx
+    _, _, batch, width = ys.shape
+    dx = np.empty(x.shape, w.dtype) if dx is None else dx
     dinitial = np.empty(initial.shape, w.dtype) if dinitial is None else dinitial
     drecalled = dx if CELLS[cell].adds_gates else np.empty_like(dx)
     jobs = []

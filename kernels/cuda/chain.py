@@ -28,8 +28,14 @@ def _place(shape: Shape, whole: Shape) -> str:
     """Where element i of `whole` lies in a dense array that broadcasts to it."""
     if math.prod(shape) == math.prod(whole):
         return "i"
+
+    def coordinate(axis: int) -> str:
+        """Without the batch size, so that another one compiles nothing."""
+        quotient = f"i / {math.prod(whole[axis:][1:])}"
+        return quotient if axis == -len(whole) else f"{quotient} % {whole[axis]}"
+
     terms = (
-        f"i / {math.prod(whole[k:][1:])} % {whole[k]} * {math.prod(shape[k:][1:])}"
+        f"{coordinate(k)} * {math.prod(shape[k:][1:])}"
         for k in range(-len(shape), 0)
         if shape[k] > 1
     )

@@ -1,6 +1,7 @@
 """Functions of one number, applied to each element."""
 
 import math
+from typing import Literal
 
 import numpy as np
 
@@ -136,3 +137,15 @@ def gelu_grad(x: Array, dy: Array, *, approximate: bool, xp: ArrayModule) -> Arr
     else:
         gate, slope = _erf(x / math.sqrt(2), xp), _TANH_SCALE * xp.exp(-x * x / 2)
     return dy * (1 + gate + x * slope) / 2
+
+
+@operator(
+    [Slot("X", differentiable=False)],
+    type="round",
+    samples=[Sample(uniform((3, 4), -5, 5), mode=mode) for mode in ("nearest", "floor", "ceil")],
+)
+def rounded(
+    x: Array, *, mode: Literal["nearest", "floor", "ceil"] = "nearest", xp: ArrayModule
+) -> Array:
+    """Out = X as a whole number, which has no gradient. A tie for `nearest` goes to the even."""
+    return getattr(xp, "rint" if mode == "nearest" else mode)(x)

@@ -48,15 +48,15 @@ def _last_writers(index: Array, rows: int, xp: ArrayModule) -> Array:
     return writers
 
 
-def _per_row(mask: Array, like: Array) -> Array:
+def per_row(mask: Array, like: Array) -> Array:
     return mask.reshape(len(mask), *[1] * (like.ndim - 1))
 
 
 @operator(
     [
-        Slot("X", grad_needs="shape"),
+        Slot("X", dtype="any", grad_needs="shape"),
         Slot("Index", dtype="int", within=lambda x, index, updates: range(x.shape[0])),
-        Slot("Updates", grad_needs="shape"),
+        Slot("Updates", dtype="any", grad_needs="shape"),
     ],
     samples=[
         Sample((5, 3), ids((7,), 5), (7, 3)),
@@ -73,7 +73,7 @@ def scatter(
     """
     if overwrite and len(index):
         writers = _last_writers(index, len(x), xp)
-        return xp.where(_per_row(writers >= 0, x), updates[writers], x)
+        return xp.where(per_row(writers >= 0, x), updates[writers], x)
     out = x.copy()
     xp.add.at(out, index, updates)
     return out
@@ -82,6 +82,7 @@ def scatter(
 @scatter.shape
 def scatter_shape(x: Spec, index: Spec, updates: Spec) -> Spec:
     require(x.ndim and index.ndim == 1, f"X needs rows and Index one axis, not {x} and {index}")
+    require(x.dtype == updates.dtype, f"X is {x.dtype}, but Updates is {updates.dtype}")
     expected = x.with_shape(index.size, *x.shape[1:])
     require(updates.shape == expected.shape, f"Updates must have shape {expected}, not {updates}")
     return x
@@ -96,7 +97,7 @@ def scatter_grad(
     writers = _last_writers(index, len(dy), xp)
     counted = writers[index] == xp.arange(len(index))
     return (
-        xp.where(_per_row(writers < 0, dy), dy, 0),
+        xp.where(per_row(writers < 0, dy), dy, 0),
         None,
-        xp.where(_per_row(counted, dy), dy[index], 0),
+        xp.where(per_row(counted, dy), dy[index], 0),
     )

@@ -13,7 +13,7 @@ def _parts(x: Array, width: int) -> list[Array]:
 
 @operator(
     [
-        Slot("X", grad_needs="nothing"),
+        Slot("X", grad_needs="shape"),
         "W",
         "Initial",
         Slot("Bias", optional=True, grad_needs="shape"),
@@ -77,6 +77,7 @@ def rnn_shape(
 
 @rnn.backward
 def rnn_grad(
+    x: Spec,
     w: Array,
     initial: Array,
     bias: Spec | None,

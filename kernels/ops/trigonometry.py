@@ -1,4 +1,4 @@
-"""Sine and cosine."""
+"""Sine, cosine and arctangent."""
 
 from .. import Array, ArrayModule, Sample, operator, uniform
 
@@ -25,3 +25,14 @@ def cos(x: Array, *, xp: ArrayModule) -> Array:
 @cos.backward
 def cos_grad(x: Array, dy: Array, *, xp: ArrayModule) -> Array:
     return -dy * xp.sin(x)
+
+
+@operator(samples=_SAMPLES)
+def atan(x: Array, *, xp: ArrayModule) -> Array:
+    """Out = the angle whose tangent is X."""
+    return xp.arctan(x)
+
+
+@atan.backward
+def atan_grad(x: Array, dy: Array) -> Array:
+    return dy / (1 + x * x)

@@ -94,6 +94,7 @@ LARGE = {
         )
         for cell, gates, n in [("lstm", 4, 2), ("gru", 3, 1)]
     ],
+    "softmax_with_cross_entropy": [Sample(uniform((41, 1301), -30, 30), ids((41, 1), 1301))],
     "mean": [Sample((301, 503))],
     "lookup_table": [Sample((901, 77), ids((2003,), 901))],
     "context_projection": [

@@ -137,6 +137,24 @@ def elementwise_chain(*values, steps):
     return values[-1]
 
 
+def scatter_reduce(x, index, updates, reduction):
+    y = x.copy()
+    for row, update in zip(index, updates):
+        y[row] = getattr(np, reduction)(y[row], update)
+    return y
+
+
+def adam(p, g, m, v, step, *, learning_rate, betas, epsilon, weight_decay, decoupled):
+    g = g if decoupled else g + weight_decay * p
+    m, v = betas[0] * m + (1 - betas[0]) * g, betas[1] * v + (1 - betas[1]) * g**2
+    change = m / (1 - betas[0] ** step) / (np.sqrt(v / (1 - betas[1] ** step)) + epsilon)
+    return p - learning_rate * (change + decoupled * weight_decay * p), m, v
+
+
+def argsort(x, axis, descending):
+    return along(lambda v: sorted(range(len(v)), key=v.__getitem__, reverse=descending))(x, axis)
+
+
 def scatter(x, index, updates, overwrite):
     y = x.copy()
     for row, update in zip(index, updates):
@@ -156,7 +174,8 @@ def lstm_unit(x, c, forget_bias):
     return c, sigmoid(o) * np.tanh(c)
 
 
-def sgd(param, grad, velocity=0, *, learning_rate, momentum):
+def sgd(param, grad, velocity=0, *, learning_rate, momentum, weight_decay):
+    grad = grad + weight_decay * param
     return param - learning_rate * (momentum * velocity + grad), momentum * velocity + grad
 
 
@@ -193,13 +212,16 @@ RELATIONS = {
     "less_equal": operator.le,
 }
 CASTS = {"int64": math.trunc, "bool": lambda v: int(v != 0), "uint8": lambda v: int(v) % 256}
-TESTED_APART = {"context_projection", "dropout", "fc", "recurrent", "rnn"}
+TESTED_APART = {"context_projection", "dropout", "fc", "random", "recurrent", "rnn"}
 ORACLES = {
     "abs": each(abs),
+    "adam": adam,
     "add": lambda *xs: sum(xs),
     "add_two": np.add,
     "add_activation": lambda *xs, activation, **bounds: step_of(activation, [sum(xs)], bounds),
     "argmax": along(lambda line: line.index(max(line))),
+    "argsort": argsort,
+    "atan": each(math.atan),
     "attention": attention,
     "batch_norm": batch_norm,
     "cast_like": lambda x, like: x,
@@ -227,6 +249,7 @@ ORACLES = {
     "fill_zeros_like": np.zeros_like,
     "fold_batch_norm": fold_batch_norm,
     "gather": lambda x, index, axis: x[*[slice(None)] * (axis % x.ndim), index],
+    "gather_elements": np.take_along_axis,
     "gelu": gelu,
     "integer_binary": integer_binary,
     "integer_reduce": integer_reduce,
@@ -249,9 +272,11 @@ ORACLES = {
     "relu": each(lambda v: max(v, 0)),
     "reshape": lambda x, shape: x.reshape(shape),
     "rms_norm": rms_norm,
+    "round": lambda x, mode: each(getattr(math, mode, round))(x),
     "rowwise_add": np.add,
     "scale": lambda x, scale: x * scale,
     "scatter": scatter,
+    "scatter_reduce": scatter_reduce,
     "sequence_pool": sequence_pool,
     "sgd": sgd,
     "sigmoid": sigmoid,
@@ -320,3 +345,21 @@ def test_dropout_keeps_its_share_and_follows_its_seed():
     for other in dropped("z"), dropped("y", seed=1):
         assert ((other == 0) & (y == 0)).mean() == pytest.approx(0.04, abs=0.005)
     assert set(dropped("y", is_test=True)) == {1}
+
+
+@pytest.mark.parametrize(
+    ("distribution", "below"),
+    [("uniform", lambda v: v), ("normal", lambda v: (1 + math.erf(v / math.sqrt(2))) / 2)],
+)
+def test_draws_follow_their_distribution_and_their_seed(distribution, below):
+    def drawn(seed):
+        scope, attrs = {"like": np.float32(0)}, {"shape": [20_000], "distribution": distribution}
+        run(create_op(op("random", "like", "y", **attrs)), scope, seed=seed)
+        return scope["y"]
+
+    y = drawn(0)
+    shares = list(map(below, np.sort(y).tolist()))
+    np.testing.assert_allclose(shares, np.linspace(0, 1, len(y)), 0, 0.015)
+    np.testing.assert_array_equal(drawn(0), y)
+    for other in drawn(1), np.roll(y, 1):
+        assert abs(np.corrcoef(y, other)[0, 1]) < 0.03

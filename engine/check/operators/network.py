@@ -15,6 +15,7 @@ from ...runtime.feed import Fed, settle_inputs, unused_notes
 from ..findings import END_TO_END, Check
 from ..pair import results_of
 from ..report import Report, Verdict
+from .hazards import SOFT_MASKS, Nans, blamed, unchecked, with_soft_masks
 from .kernel_contracts import CompositeContracts
 from .operator import Plan, blaming, check_op, evidence, gradient_report, malformed_report
 from .pairs import NetPair
@@ -27,7 +28,7 @@ class NetCheck:
         self, network: Network, feed: Mapping[str, Fed], plan: Plan, only: Sequence[str] = ()
     ) -> None:
         settings, self.network, self.plan = plan.settings, network, plan
-        self.notes = unused_notes(network, feed)
+        self.notes = [*network.notes, *unused_notes(network, feed)]
         inputs = settle_inputs(network, feed, plan.dtype, settings.batch, settings.shapes)
         gradients = network.backward()
         self._flowing = {
@@ -42,6 +43,7 @@ class NetCheck:
         with located(network.source):
             program.feed(values)
         self._program, self._fed = program, set(inputs.fed)
+        self._nans = Nans(network, program)
 
     def __iter__(self) -> Iterator[list[Check]]:
         """The checks of each op in turn, and then that of the whole. It can be iterated once."""
@@ -50,16 +52,26 @@ class NetCheck:
             for checks in self._each_op():
                 failed |= any(check.failed for check in checks)
                 yield checks
-            specs, scope = self._program.inputs, self._program.scope
-            values = {name: scope[name] for name in specs}
-            del self._program, scope  # the ops' values are needed no more
             if self.end_to_end and failed:
                 yield [_skipped(self.network, "skipped: an operator fails already")]
             elif self.end_to_end:
-                settings, network = self.plan.settings, self.network
-                run = fused(network, specs, (), self._fed) if settings.optimize else network
-                pair = NetPair(run, specs, settings.context(), values)
-                yield [check_whole(pair, self.plan, joint=True, written=network)]
+                yield [self._whole()]
+
+    def _whole(self) -> Check:
+        """Of the net as a run has it, which is fused."""
+        network, settings, specs = self.network, self.plan.settings, self._program.inputs
+        if origin := self._nans.in_forward:
+            return unchecked(END_TO_END, network.source, "", origin)
+        values = {name: self._program.scope[name] for name in specs}
+        softened = with_soft_masks(network, self._program.run())
+        del self._program  # the ops' values are needed no more
+        run = softened or network
+        run = fused(run, specs, (), self._fed) if settings.optimize else run
+        pair = NetPair(run, specs, settings.context(), values)
+        check = check_whole(pair, self.plan, joint=True, written=network)
+        if origin := self._nans.in_backward:
+            return blamed(check, origin, Verdict.FAIL)
+        return replace(check, notes=(SOFT_MASKS,)) if softened else check
 
     def __len__(self) -> int:
         return len(self.ops) + self.end_to_end
@@ -74,7 +86,11 @@ class NetCheck:
             if op in pending:
                 pending.remove(op)
                 wanted = () if self._flowing.isdisjoint(op.writes) else self._flowing
-                yield check_op(op, program.specs, program.scope, wanted, self.plan)
+                if origin := self._nans.behind(op.reads):
+                    yield [unchecked(op.type, op.name or op.writes[0], op.place, origin)]
+                else:
+                    checks = check_op(op, program.specs, program.scope, wanted, self.plan)
+                    yield [self._nans.judged(op, check) for check in checks]
             next(steps)
 
 

@@ -88,4 +88,17 @@ def softmax(flow: Flow, op: Op) -> str | None:
     return flow.add("softmax", x) if axis == _first_axis(flow, total) == -1 else None
 
 
-RULES = rms_norm, layer_norm, affine, softmax
+def cross_entropy(flow: Flow, op: Op) -> str | None:
+    """Of the log-probabilities only one a row is read, so the rest need no memory."""
+    picks = flow.kind(op) == "gather_elements"
+    logarithm = flow.source(op.reads[0], "log_softmax") if picks else None
+    index = flow.specs[op.reads[-1]]
+    if not logarithm or index.axis(op.attrs["axis"]) != index.ndim - 1 or index.shape[-1] != 1:
+        return None
+    rows = flow.add("reshape", logarithm.reads[0], shape=[index.size, -1])
+    labels = flow.add("reshape", op.reads[1], shape=[index.size])
+    losses = flow.add("softmax_with_cross_entropy", rows, labels)
+    return flow.add("reshape", flow.add("scale", losses, scale=-1.0), shape=list(index.shape))
+
+
+RULES = rms_norm, layer_norm, affine, softmax, cross_entropy

@@ -1,18 +1,17 @@
 """ONNX models as networks."""
 
-from collections.abc import Mapping
 from importlib.util import find_spec
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ....kernels.errors import require
-from ....kernels.spec import Shape
-from ...graph.network import Network
+
+if TYPE_CHECKING:
+    from .model import Model
 
 
-def import_onnx(path: Path, shapes: Mapping[str, Shape], batch: int | None = None) -> Network:
-    """The model at `path`, for inputs of these `shapes`. Names that are no inputs are ignored."""
+def open_model(path: Path) -> "Model":
     require(find_spec("onnx"), "reading ONNX needs an extra: pip install 'paddle-netop[onnx]'")
-    from .importer import convert_model
-    from .reader import read_model
+    from .model import Model  # onnx is slow to import
 
-    return convert_model(read_model(path), path, shapes, batch)
+    return Model(path)

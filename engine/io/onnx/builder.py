@@ -8,9 +8,9 @@ import numpy as np
 
 from ....kernels import registry
 from ....kernels.arrays import Array
-from ....kernels.errors import InputError, require
+from ....kernels.errors import InputError, located, require
 from ....kernels.spec import Shape, Spec
-from ....kernels.variable import MAX_AXES, Variable
+from ....kernels.variable import MAX_AXES, Variable, cast
 from ...graph.descriptions import create_op
 from ...graph.infer import infer
 from ...graph.limits import MAX_OPS
@@ -76,7 +76,8 @@ class Tensor:
 
     def op(self, kind: str, *others: "Tensor | None", **attrs: Any) -> "Tensor":
         """The op of this type that has this tensor as its first input."""
-        return self.builder.apply(kind, [self, *others], attrs)
+        result: Tensor = self.builder.apply(kind, [self, *others], attrs)
+        return result
 
     def reshape(self, *shape: int) -> "Tensor":
         return self if shape == self.shape else self.op("reshape", shape=list(shape))
@@ -136,27 +137,39 @@ class Tensor:
     def __truediv__(self, other: "Operand") -> "Tensor":
         return self.binary("divide", other)
 
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __rsub__(self, other: "Operand") -> "Tensor":
+        return self.like(other) - self
+
+    def __rtruediv__(self, other: "Operand") -> "Tensor":
+        return self.like(other) / self
+
     def __neg__(self) -> "Tensor":
         return self * -1.0 if self.is_float else self.like(0) - self
+
+
+class Tensors(tuple[Tensor, ...]):
+    """An ONNX sequence. It exists only while loading."""
 
 
 Operand = Tensor | float | np.ndarray[Any, Any]
 
 
 class Builder:
-    def __init__(self, reserved: Iterable[str]) -> None:
+    def __init__(self, reserved: Iterable[str], fed: Mapping[str, Array]) -> None:
         self.specs: dict[str, Spec] = {}
         self.constants: dict[str, Array] = {}
         self.stored: dict[str, Array] = {}
         """The model's own floats. A feed may replace them, so nothing is computed from them yet."""
         self.learnt: set[str] = set()
         self.fixed: set[str] = set()
-        """The stored values that a node had to know while loading."""
+        """The stored values that a node had to know while loading: constants, in every use."""
         self.ops: list[Op] = []
         self.stem = ""
         """What the names of new tensors start with."""
         self.node_name = ""
-        self._taken = set(reserved)
+        self._taken, self._fed = set(reserved), fed
         self._counts: dict[str, int] = {}
 
     def declare(self, name: str, shape: Shape, dtype: np.dtype[Any]) -> Tensor:
@@ -170,23 +183,31 @@ class Builder:
         return tensor
 
     def store(self, value: Array, name: str, *, learnt: bool) -> Tensor:
-        self.stored[name] = value
+        fed = self._fed.get(name)  # so that it is the one value in every use
+        is_replaced = fed is not None and fed.shape == value.shape
+        with located(f"the fed {name!r}"):
+            self.stored[name] = cast(fed, value.dtype) if is_replaced else value
         self.learnt.update([name] if learnt else [])
         return self.declare(name, value.shape, value.dtype)
 
-    def apply(self, kind: str, inputs: Sequence[Tensor | None], attrs: Mapping[str, Any]) -> Tensor:
-        name = self.fresh_name(kind)
-        op = self._create(kind, inputs, name, attrs)
-        if all(read in self.constants for read in op.values_read) and not self._swells(op):
-            return self.constant(self._run([op], name), name)
-        return self._append(op)
+    def apply(self, kind: str, inputs: Sequence[Tensor | None], attrs: Mapping[str, Any]) -> Any:
+        """Gives a tensor, or a list for an operator that must have several outputs."""
+        slots = registry.find(registry.standard_name(kind)).outputs
+        names = [self.fresh_name(kind) for k, slot in enumerate(slots) if not (k and slot.optional)]
+        ops = self._create(kind, inputs, names, attrs)
+        if len(ops) == len(names) == 1 and self._is_foldable(ops[0]):
+            return self.constant(self._run(ops, names[0]), names[0])
+        for op in ops:
+            self._append(op)
+        tensors = [Tensor(self, name, self.specs[name].dtype) for name in names]
+        return tensors if len(tensors) > 1 else tensors[0]
 
     def named(self, tensor: Tensor, name: str, *, computed: bool = False) -> Tensor:
         """`tensor` under another name. If `computed`, an op writes it even if it is a constant."""
         if tensor.is_constant and not computed:
             self.constants[name], self.specs[name] = self.constants[tensor.name], tensor.spec
         else:
-            self._append(self._create("reshape", [tensor], name, {"shape": list(tensor.shape)}))
+            self._append(*self._create("reshape", [tensor], [name], {"shape": list(tensor.shape)}))
         return replace(tensor, name=name)
 
     def rename(self, names: Mapping[str, str], first_op: int) -> None:
@@ -206,6 +227,10 @@ class Builder:
             return self.constants[name]
         ops = prune(self.ops, [name])
         written = {write for op in ops for write in op.writes}
+        require(
+            not any("seed" in op.attrs for op in ops),
+            f"{name!r} must be known while loading, but is drawn",
+        )
         for read in (name, *(read for op in ops for read in op.values_read)):
             if not (read in written or read in self.constants or read in self.stored):
                 cause = "is an input" if read == name else f"depends on the input {read!r}"
@@ -216,10 +241,17 @@ class Builder:
     def variables(self, needed: Collection[str]) -> dict[str, Variable]:
         """The parameters and constants among `needed`."""
         return {
-            name: _variable(value, parameter=name in self.learnt)
+            name: _variable(value, parameter=name in self.learnt and name not in self.fixed)
             for name, value in (self.stored | self.constants).items()
             if name in needed
         }
+
+    def own_name(self, name: str) -> str:
+        """For a tensor of a subgraph, which keeps its name unless another has it."""
+        if name in self._taken or name in ("", EMPTY):
+            return self.fresh_name(name)
+        self._taken.add(name)
+        return name
 
     def fresh_name(self, purpose: str) -> str:
         name = base = f"{self.stem}@{purpose}"
@@ -229,30 +261,28 @@ class Builder:
         self._taken.add(name)
         return name
 
-    def _swells(self, op: Op) -> bool:
-        """A causal mask grows as the square of the length, and fused attention never builds it."""
+    def _is_foldable(self, op: Op) -> bool:
+        """Not if it swells, as a causal mask does: fused attention never builds that."""
+        if "seed" in op.attrs or not all(read in self.constants for read in op.values_read):
+            return False
         size = infer([op], {name: self.specs[name] for name in op.reads})[op.writes[0]].size
-        return size > max(_MOST_FOLDED, sum(self.specs[name].size for name in op.values_read))
+        return size <= max(_MOST_FOLDED, sum(self.specs[name].size for name in op.values_read))
 
     def _create(
-        self, kind: str, inputs: Sequence[Tensor | None], output: str, attrs: Mapping[str, Any]
-    ) -> Op:
+        self,
+        kind: str,
+        inputs: Sequence[Tensor | None],
+        outputs: list[str],
+        attrs: Mapping[str, Any],
+    ) -> list[Op]:
         names = [tensor.name if tensor else EMPTY for tensor in inputs]
-        entry = {
-            "type": registry.standard_name(kind),
-            "inputs": names,
-            "outputs": [output],
-            "attrs": attrs,
-        }
-        op = create_op(entry)
-        assert isinstance(op, Op)
-        return op
+        entry = {"inputs": names, "outputs": outputs, "attrs": attrs}
+        return list(create_op({"type": registry.standard_name(kind), **entry}).leaves())
 
-    def _append(self, op: Op) -> Tensor:
+    def _append(self, op: Op) -> None:
         require(len(self.ops) < MAX_OPS, f"a network may have at most {MAX_OPS:,} ops")
         self.specs |= infer([op], {name: self.specs[name] for name in op.reads})
         self.ops.append(replace(op, name=self.node_name))
-        return Tensor(self, op.writes[0], self.specs[op.writes[0]].dtype)
 
     def _run(self, ops: list[Op], name: str) -> Array:
         reads = {name, *(read for op in ops for read in op.reads)}

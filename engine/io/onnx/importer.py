@@ -2,7 +2,7 @@
 
 import inspect
 from collections import ChainMap, Counter
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,8 @@ import onnx
 from onnx import helper, shape_inference
 from onnx.checker import ValidationError
 
-from ....kernels.errors import InputError, located, require
+from ....kernels.arrays import Array
+from ....kernels.errors import InputError, located, require, user_code
 from ....kernels.spec import Shape
 from ....kernels.variable import Variable
 from ...graph.net import NetOp
@@ -20,44 +21,49 @@ from ...graph.network import Network
 from ...graph.op import EMPTY, label
 from ...graph.pruning import prune
 from . import reader
-from .builder import Builder, Tensor
+from .builder import Builder, Tensor, Tensors
 from .converters import CONVERTERS
-from .inputs import id_range, input_shapes
+from .inputs import id_range
 from .parameters import ParameterRule
+from .plugins import PLUGIN_CONVERTERS
 
 DEFINED_BY_OTHERS = {"Attention", "GroupNormalization", "RMSNormalization", "RotaryEmbedding"}
 """Converted through the standard's own definitions of them in simpler operators."""
 SUPPORTED = {*CONVERTERS, *DEFINED_BY_OTHERS, "If"}
 
-Scope = MutableMapping[str, Tensor]
+Scope = MutableMapping[str, Any]
+"""A `Tensor` for each name, or `Tensors`."""
 
 
 def convert_model(
-    model: onnx.ModelProto, path: Path, shapes: Mapping[str, Shape], batch: int | None
+    model: onnx.ModelProto,
+    path: Path,
+    rule: ParameterRule,
+    shapes: Mapping[str, Shape],
+    fed_values: Mapping[str, Array],
 ) -> Network:
+    """`shapes` has that of each input. `fed_values` take the place of those that are stored."""
     graph = model.graph
-    _require_supported(graph)
-    opset = reader.opset_of(model)
-    initialized = {tensor.name for tensor in graph.initializer}
-    inputs = [entry for entry in graph.input if entry.name not in initialized]
     outputs = [entry.name for entry in graph.output]
-    names = [*(entry.name for entry in inputs), *(tensor.name for tensor in graph.initializer)]
+    names = [*(e.name for e in reader.inputs_of(graph)), *(t.name for t in graph.initializer)]
     names += (name for node in graph.node for name in node.output if name)
     for name, count in Counter(names).items():
         require(count == 1, f"{name!r} is defined {count} times")
         require(name not in ("", EMPTY), f"the name {name!r} is reserved")
 
-    builder = Builder(names)
+    builder = Builder(names, fed_values)
     scope: dict[str, Tensor] = {}
-    for entry, shape in zip(inputs, input_shapes(inputs, shapes, batch).values()):
+    for entry in reader.inputs_of(graph):
         with located(f"input {entry.name!r}"):
             dtype = reader.dtype_of(entry.type.tensor_type.elem_type)
-            scope[entry.name] = builder.declare(entry.name, shape, dtype)
+            scope[entry.name] = builder.declare(entry.name, shapes[entry.name], dtype)
     fed = dict(scope)
-    _Walker(builder, path.parent, opset, ParameterRule(model)).model_graph(graph, scope)
+    _Walker(builder, path, reader.opset_of(model), rule).model_graph(graph, scope)
 
     ops = prune(builder.ops, outputs)
-    held = builder.variables({name for op in ops for name in op.reads})
+    held = builder.variables(
+        {*(v for op in ops for v in op.reads), *builder.fixed.intersection(fed_values)}
+    )
     variables = {}
     for name, tensor in fed.items():
         within = None if tensor.is_float else id_range(name, ops, builder.specs)
@@ -76,19 +82,28 @@ def convert_model(
     )
 
 
-def _require_supported(graph: onnx.GraphProto) -> None:
-    counts = Counter(
-        node.op_type if node.domain in reader.STANDARD_DOMAINS else f"{node.domain}.{node.op_type}"
-        for node in reader.all_nodes(graph)
+def require_supported(graph: onnx.GraphProto) -> None:
+    counts = Counter(map(_key, reader.all_nodes(graph)))
+    missing = [
+        f"{'.'.join(filter(None, key))} (×{count})"
+        for key, count in sorted(counts.items())
+        if key not in PLUGIN_CONVERTERS and (key[0] or key[1] not in SUPPORTED)
+    ]
+    require(
+        not missing,
+        f"these operators are not supported: {', '.join(missing)}; a --plugin can convert them "
+        "with paddle_netop.engine.onnx_converter, as docs/onnx.md shows",
     )
-    missing = [f"{kind} (×{n})" for kind, n in sorted(counts.items()) if kind not in SUPPORTED]
-    require(not missing, f"these operators are not supported: {', '.join(missing)}")
     require(not graph.sparse_initializer, "sparse initializers are not supported")
 
 
+def _key(node: onnx.NodeProto) -> tuple[str, str]:
+    return "" if node.domain in reader.STANDARD_DOMAINS else node.domain, node.op_type
+
+
 class _Walker:
-    def __init__(self, builder: Builder, folder: Path, opset: int, rule: ParameterRule) -> None:
-        self.builder, self.folder, self.opset, self.rule = builder, folder, opset, rule
+    def __init__(self, builder: Builder, path: Path, opset: int, rule: ParameterRule) -> None:
+        self.builder, self.path, self.opset, self.rule = builder, path, opset, rule
 
     def model_graph(self, graph: onnx.GraphProto, scope: Scope) -> None:
         """The top level, whose tensors keep their names."""
@@ -105,9 +120,19 @@ class _Walker:
             first_op = len(self.builder.ops)
             with located(label(f"node {index}", node.op_type, node.name)):
                 results = self._node(node, scope)
+                is_tensor = [attribute.name for attribute in node.attribute] == ["value"]
+                if node.op_type == "Constant" and is_tensor and results.keys() - outputs:
+                    ((name, tensor),) = results.items()
+                    if self.rule.is_learnt(name, value := tensor.known(), is_initializer=False):
+                        scope[name] = self.builder.store(value, name, learnt=True)
+                        continue
                 fresh = {name for op in self.builder.ops[first_op:] for name in op.writes}
                 renames: dict[str, str] = {}
                 for name, tensor in results.items():
+                    if isinstance(tensor, Tensors):
+                        require(name not in outputs, "a sequence as an output is not supported")
+                        scope[name] = tensor
+                        continue
                     # A network's results are what nothing reads, so such an output is a copy.
                     if name in outputs and name in read:
                         self.builder.named(tensor, name, computed=True)
@@ -121,23 +146,22 @@ class _Walker:
 
     def _initializer(self, tensor: onnx.TensorProto, name: str) -> Tensor:
         with located(f"initializer {tensor.name!r}"):
-            value = reader.read_tensor(tensor, self.folder)
+            value = reader.read_tensor(tensor, self.path)
             if value.dtype.kind != "f":
                 return self.builder.constant(value, name)
             learnt = self.rule.is_learnt(tensor.name, value, is_initializer=True)
             return self.builder.store(value, name, learnt=learnt)
 
-    def _node(self, node: onnx.NodeProto, scope: Scope) -> dict[str, Tensor]:
+    def _node(self, node: onnx.NodeProto, scope: Scope) -> dict[str, Any]:
         for name in node.input:
             require(not name or name in scope, f"reads {name!r}, which nothing before it defines")
         inputs = [scope.get(name) for name in node.input]
+        if converter := PLUGIN_CONVERTERS.get(_key(node)):
+            return self._by_plugin(converter, node, inputs)
         schema, dtypes = self._vet(node, scope)
         if schema.inputs and schema.inputs[-1].option == schema.FormalParameterOption.Variadic:
             require(all(inputs), "is not valid: an input has no name")
-        attrs = {}
-        for attribute in node.attribute:
-            with located(f"attribute {attribute.name!r}"):
-                attrs[attribute.name] = reader.read_attribute(attribute, self.folder)
+        attrs = self._attributes(node)
 
         if node.op_type == "If":
             require(len(inputs) == 1 and inputs[0], "needs one condition")
@@ -150,10 +174,31 @@ class _Walker:
             formal = schema.outputs[min(position, len(schema.outputs) - 1)].name
             require(not name, f"its output {formal} is not supported")
         return {
-            name: replace(tensor, dtype=dtypes.get(name, tensor.dtype))
+            name: replace(tensor, dtype=dtypes[name]) if name in dtypes else tensor
             for name, tensor in zip(node.output, results)
             if name and tensor
         }
+
+    def _attributes(self, node: onnx.NodeProto) -> dict[str, Any]:
+        attrs = {}
+        for attribute in node.attribute:
+            with located(f"attribute {attribute.name!r}"):
+                attrs[attribute.name] = reader.read_attribute(attribute, self.path)
+        return attrs
+
+    def _by_plugin(
+        self, converter: Callable[..., Any], node: onnx.NodeProto, inputs: Sequence[Tensor | None]
+    ) -> dict[str, Tensor]:
+        attrs = self._attributes(node)
+        with user_code(f"the converter of {node.op_type}"):
+            result = converter(*inputs, **attrs)
+        results = list(result) if isinstance(result, list | tuple) else [result]
+        named = [(name, k) for k, name in enumerate(node.output) if name]
+        fits = all(k < len(results) and isinstance(results[k], Tensor) for _, k in named)
+        require(
+            fits, f"its converter must return a tensor for each of its {len(node.output)} outputs"
+        )
+        return {name: results[k] for name, k in named}
 
     def _vet(
         self, node: onnx.NodeProto, scope: Scope
@@ -173,19 +218,20 @@ class _Walker:
 
     def _converted(
         self, node: onnx.NodeProto, inputs: Sequence[Tensor | None], attrs: dict[str, Any]
-    ) -> list[Tensor | None]:
+    ) -> list[Any]:
         converter = CONVERTERS[node.op_type]
         parameters = inspect.signature(converter).parameters
         for name in attrs:
             require(name in parameters, f"its attribute {name!r} is not supported")
-        context = {"opset": self.opset, "outputs": len(node.output)}
+        context = {"opset": self.opset, "outputs": len(node.output), "builder": self.builder}
         with np.errstate(all="ignore"):
             result = converter(
                 *inputs, **attrs, **{k: context[k] for k in context & parameters.keys()}
             )
         results = result if isinstance(result, list) else [result]
         return [
-            r if isinstance(r, Tensor) else self.builder.constant(np.asarray(r)) for r in results
+            r if isinstance(r, Tensor | Tensors) else self.builder.constant(np.asarray(r))
+            for r in results
         ]
 
     def _branch(
@@ -197,7 +243,7 @@ class _Walker:
         if not isinstance(graph, onnx.GraphProto):
             raise InputError(f"has no {name}")
         inner = {
-            tensor.name: self._initializer(tensor, self.builder.fresh_name(tensor.name))
+            tensor.name: self._initializer(tensor, self.builder.own_name(tensor.name))
             for tensor in graph.initializer
         }
         return self._body(
@@ -226,7 +272,7 @@ class _Walker:
             attribute.name = name
         scope = {name: tensor for name, tensor in zip(function.input, inputs) if tensor}
         wanted = [formal if name else "" for formal, name in zip(function.output, node.output)]
-        return _Walker(self.builder, self.folder, version, self.rule)._body(
+        return _Walker(self.builder, self.path, version, self.rule)._body(
             function.node, wanted, scope
         )
 
@@ -235,12 +281,17 @@ class _Walker:
     ) -> list[Tensor | None]:
         for node in nodes:
             with located(node.op_type):
-                require(node.op_type in SUPPORTED, "this operator is not supported")
+                require(
+                    node.op_type in SUPPORTED or _key(node) in PLUGIN_CONVERTERS,
+                    "this operator is not supported",
+                )
                 scope.update(self._node(node, scope))
         for name in outputs:
             require(not name or name in scope, f"nothing computes its output {name!r}")
         return [scope.get(name) for name in outputs]
 
 
-def _type(tensor: Tensor, shape: Shape | None = None) -> onnx.TypeProto:
+def _type(tensor: Tensor | Tensors, shape: Shape | None = None) -> onnx.TypeProto:
+    if isinstance(tensor, Tensors):
+        return helper.make_sequence_type_proto(_type(tensor[0]))
     return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(tensor.dtype), shape)

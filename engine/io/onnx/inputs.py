@@ -10,13 +10,19 @@ from ...graph.infer import legal_ids
 from ...graph.op import Op
 
 _DEFAULT_SIZE = 32
-_KEEP_VALUES = {"reshape", "transpose", "slice", "expand", "concat", "to_integer"}
+_KEEP_VALUES = {"reshape", "transpose", "slice", "expand", "concat", "to_integer", "where"}
 
 
 def input_shapes(
-    inputs: Sequence[onnx.ValueInfoProto], given: Mapping[str, Shape], batch: int | None
+    inputs: Sequence[onnx.ValueInfoProto],
+    given: Mapping[str, Shape],
+    batch: int | None,
+    strict: bool = True,
 ) -> dict[str, Shape]:
-    """An open size is taken from any given input that has a dimension of the same name."""
+    """An open size is taken from any given input that has a dimension of the same name.
+
+    Unless `strict`, a given size counts even where the model declares another.
+    """
     problems, declared = Problems(), {}
     sizes: dict[str, int] = {}
     for entry in inputs:
@@ -26,11 +32,11 @@ def input_shapes(
             if not entry.type.tensor_type.HasField("shape"):
                 require(shape is not None, "has no declared shape; feed it, or give --shape")
                 continue
-            dims = declared[entry.name] = _dimensions(entry)
+            dims = declared[entry.name] = dimensions(entry)
             if shape is not None:
                 fits = all(isinstance(dim, str) or dim == n for dim, n in zip(dims, shape))
                 problem = f"has shape {list(shape)}, but the model declares {dims}"
-                require(fits and len(dims) == len(shape), problem)
+                require((fits or not strict) and len(dims) == len(shape), problem)
                 sizes = {dim: n for dim, n in zip(dims, shape) if isinstance(dim, str)} | sizes
     problems.raise_any()
 
@@ -56,7 +62,7 @@ def id_range(name: str, ops: Sequence[Op], specs: Mapping[str, Spec]) -> tuple[i
     return 0, max(min(ends, default=2), 1)
 
 
-def _dimensions(entry: onnx.ValueInfoProto) -> list[int | str]:
+def dimensions(entry: onnx.ValueInfoProto) -> list[int | str]:
     """An open size without a name is named after its axis."""
     return [
         dim.dim_value

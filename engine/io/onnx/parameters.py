@@ -6,7 +6,7 @@ import onnx
 
 from ....kernels.arrays import Array
 
-_MASKING = 1e30
+_MASKING, _HALF_MASKING = 1e30, 65504
 """A tensor with values this large is an attention mask."""
 _SIGNATURE = "pkg.torch.export.ExportedProgram.graph_signature"
 _FOLDED_FROM = "pkg.onnxscript.optimizer.folded_from"
@@ -17,7 +17,12 @@ class ParameterRule:
     """The exporter's word counts where it gives one. Otherwise, all but a lone number is learnt."""
 
     def __init__(self, model: onnx.ModelProto) -> None:
+        """From the model as it is saved: what its functions hold is never learnt."""
         graph = model.graph
+        self._own = {name for node in graph.node for name in node.output}
+        self._halves = {
+            t.name for t in graph.initializer if t.data_type == onnx.TensorProto.FLOAT16
+        }
         self._is_pytorch = model.producer_name == "pytorch"
         self._inputs = {entry.name for entry in graph.input}
         signature = next((p.value for p in graph.metadata_props if p.key == _SIGNATURE), None)
@@ -30,7 +35,10 @@ class ParameterRule:
         }
 
     def is_learnt(self, name: str, value: Array, *, is_initializer: bool) -> bool:
-        if value.dtype.kind != "f" or not value.size or (abs(value) >= _MASKING).any():
+        if value.dtype.kind != "f" or not value.size or not (is_initializer or name in self._own):
+            return False
+        masking = _HALF_MASKING if name in self._halves else _MASKING
+        if value.min() <= -masking or value.max() >= masking:
             return False
         if self._listed is not None:  # a folded batch norm makes `conv.weight_bias`
             origins = (name, *self._origins.get(name, ()))
@@ -42,3 +50,21 @@ class ParameterRule:
             return is_initializer
         is_marked = name in self._inputs or bool(_PADDLE_PARAMETER.search(name))
         return is_marked or value.size > 1 or (is_initializer and value.ndim > 0)
+
+
+def untie(model: onnx.ModelProto) -> None:
+    """Give back to each parameter its own initializer.
+
+    PyTorch's older exporter keeps one of those that are equal, as all fresh biases are, and has an
+    Identity write each of the others under its name.
+    """
+    graph = model.graph
+    stored, outputs = {t.name: t for t in graph.initializer}, {entry.name for entry in graph.output}
+    for position, node in reversed(list(enumerate(graph.node))):
+        is_copy = node.op_type == "Identity" and len(node.input) == len(node.output) == 1
+        if model.producer_name == "pytorch" and is_copy and node.input[0] in stored:
+            (name,) = node.output
+            if name not in outputs and not name.startswith("/") and not node.metadata_props:
+                graph.initializer.append(stored[node.input[0]])
+                graph.initializer[-1].name = name
+                del graph.node[position]

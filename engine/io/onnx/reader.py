@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import onnx
 from google.protobuf.message import DecodeError, Message  # type: ignore[import-untyped]
-from onnx import TensorProto, helper, inliner, numpy_helper
+from onnx import TensorProto, external_data_helper, helper, numpy_helper
 from onnx.checker import ValidationError
 
 from ....kernels.arrays import Array
@@ -21,10 +21,13 @@ _DTYPES = {
     code: helper.tensor_dtype_to_np_dtype(code)
     for code in map(TensorProto.DataType.Value, _TYPES.split())
 }
+HALVES = {TensorProto.FLOAT16: "float16", TensorProto.BFLOAT16: "bfloat16"}
+"""They are widened to float32."""
+_DTYPES |= dict.fromkeys(HALVES, np.dtype("float32"))
 
 
 def read_model(path: Path) -> onnx.ModelProto:
-    """With its own functions inlined. External data stays on disk until a tensor is read."""
+    """External data stays on disk until a tensor is read."""
     require(path.is_file(), "is not a file")
     try:
         model = onnx.load(path, "protobuf", load_external_data=False)
@@ -34,10 +37,7 @@ def read_model(path: Path) -> onnx.ModelProto:
         raise InputError("is not an ONNX model, or is cut short") from None
     require(model.graph.output, "is not an ONNX model with outputs")
     require(all(isinstance(t, str) for t in _texts(model)), "is corrupt: a name is not UTF-8")
-    try:
-        return inliner.inline_local_functions(model) if model.functions else model
-    except (ValidationError, RuntimeError) as error:
-        raise InputError(f"its functions cannot be inlined: {first_line(error)}") from None
+    return model
 
 
 def opset_of(model: onnx.ModelProto) -> int:
@@ -62,28 +62,64 @@ def dtype_of(code: int) -> np.dtype[Any]:
     return _DTYPES[code]
 
 
-def read_tensor(tensor: TensorProto, folder: Path) -> Array:
-    """onnx itself refuses external data that lies outside `folder`."""
-    dtype_of(tensor.data_type)
+def read_tensor(tensor: TensorProto, path: Path) -> Array:
+    """Of the model at `path`, and widened if it is of half precision."""
+    dtype = dtype_of(tensor.data_type)
+    return read_exactly(tensor, path).astype(dtype, copy=False)
+
+
+def read_exactly(tensor: TensorProto, path: Path) -> Array:
     require(min(tensor.dims, default=0) >= 0, f"has the shape {list(tensor.dims)}")
     try:
+        tensor, folder = _past_links(tensor, path)
         return numpy_helper.to_array(tensor, str(folder))
-    except (ValidationError, OSError, ValueError) as error:
+    except (ValidationError, OSError, ValueError, RuntimeError) as error:
         raise InputError(f"its values cannot be read: {first_line(error)}") from None
 
 
-def read_attribute(attribute: onnx.AttributeProto, folder: Path) -> Any:
+def _past_links(tensor: TensorProto, path: Path) -> tuple[TensorProto, Path]:
+    """onnx refuses external data that lies outside the model's folder, or behind a link.
+
+    But a hub's cache links both the model and its data, so the folder that the model really lies
+    in counts too.
+    """
+    if external_data_helper.uses_external_data(tensor):
+        tensor = TensorProto.FromString(tensor.SerializeToString())  # onnx loads the data into it
+        for entry in (entry for entry in tensor.external_data if entry.key == "location"):
+            target = (path.parent / entry.value).resolve()
+            for folder in path.parent.resolve(), path.resolve().parent:
+                if (path.parent / entry.value).is_symlink() and target.is_relative_to(folder):
+                    entry.value = str(target.relative_to(folder))
+                    return tensor, folder
+    return tensor, path.parent
+
+
+def read_attribute(attribute: onnx.AttributeProto, path: Path) -> Any:
     value = helper.get_attribute_value(attribute)
     if isinstance(value, TensorProto):
-        return read_tensor(value, folder)
+        return read_tensor(value, path)
     return value.decode(errors="replace") if isinstance(value, bytes) else value
 
 
-def all_nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
+def inputs_of(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
+    """Those that have no initializer."""
+    initialized = {tensor.name for tensor in graph.initializer}
+    return [entry for entry in graph.input if entry.name not in initialized]
+
+
+def all_nodes(graph: onnx.GraphProto | onnx.FunctionProto) -> Iterator[onnx.NodeProto]:
     for node in graph.node:
         yield node
         for attribute in node.attribute:
             yield from all_nodes(attribute.g)
+
+
+def all_tensors(graph: onnx.GraphProto | onnx.FunctionProto) -> Iterator[TensorProto]:
+    """Those that it stores: its initializers, and those in attributes and in subgraphs."""
+    yield from getattr(graph, "initializer", ())
+    for attribute in (attribute for node in all_nodes(graph) for attribute in node.attribute):
+        yield from [attribute.t] if attribute.HasField("t") else attribute.tensors
+        yield from attribute.g.initializer
 
 
 def first_line(error: Exception) -> str:

@@ -24,6 +24,7 @@ VARIABLES = {
     **{"gain": [3], "shift": [3], "mean": [3], "variance": {"shape": [3], "range": [0.5, 2]}},
     **{name: {"value": value} for name, value in CONSTANTS.items()},
     "later": {"value": LATER.tolist(), "dtype": "int64"},
+    "picks": {"shape": [2, 3, 5, 1], "dtype": "int64", "range": [0, 5]},
     "padding": {"value": [[[[0, 0, 0, 1, 1]]], [[[1] * 5]]], "dtype": "int64"},
 }
 SHORT = {name: f"elementwise_{name}" for name in ("add", "sub", "mul", "div", "pow", "max")}
@@ -59,6 +60,9 @@ PATTERNS = {
     ),
     "t = reduce_max:rows x; d = sub x t; e = exp d; s = reduce_sum:rows e; "
     "out = div e s": "softmax",
+    "l = log_softmax x; p = gather_elements l picks; out = add p y": (
+        "reshape reshape softmax_with_cross_entropy scale reshape elementwise_add"
+    ),
     "t = transpose w; h = matmul x t; out = add b h": "linear",
     "c = conv2d:same x filters; n = batch_norm:stored c gain shift mean variance; "
     "out = clip:six n": "fold_batch_norm conv2d reshape add_activation",

@@ -74,3 +74,22 @@ def test_gradients_equal_those_of_the_unrolled_net(reverse, no_grad, tmp_path):
 def test_a_wrong_step_net_is_named(changes, message):
     with pytest.raises(InputError, match=message):
         results(looped(**changes))
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_sequences_of_different_lengths_each_run_on_their_own(reverse):
+    step = {
+        **{"inputs": ["x"], "memories": [["before", "h"]], "parameters": ["u"], "outputs": ["h"]},
+        "ops": [op("mul", "before u", "p"), op("add_two", "p x", "s"), op("tanh", "s", "h")],
+    }
+    inputs = {"X": "x", "InitialMemory": "h0", "Parameter": "u"}
+    offsets = [0, 3, 3, 4, 9]
+    variables = {"x": {"shape": [9, 2], "offsets": offsets}, "h0": [4, 2], "u": [2, 2]}
+    ops = [op("recurrent", inputs, "y", step_net=step, reverse=reverse)]
+    run = Run(read_network(document(variables, ops), "net"), None, Settings(dtype="float64"), ["*"])
+    values = run.step()
+    assert run.offsets()["y@OFFSETS"].tolist() == offsets
+    for h, start, stop in zip(values["h0"], offsets, offsets[1:]):
+        for row in range(start, stop)[:: -1 if reverse else 1]:
+            h = np.tanh(h @ values["u"] + values["x"][row])
+            np.testing.assert_allclose(values["y"][row], h, 1e-12)

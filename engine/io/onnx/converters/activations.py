@@ -2,11 +2,9 @@
 
 import functools
 import math
-from typing import Any
 
 import numpy as np
 
-from .....kernels.errors import require
 from ..builder import Tensor
 from .arithmetic import maximum, minimum
 from .registry import CONVERTERS, converts, number, require_choice
@@ -16,7 +14,7 @@ def _same(kind: str, x: Tensor) -> Tensor:
     return x.op(kind)
 
 
-for _kind in ("Cos", "Erf", "Exp", "Log", "Sigmoid", "Sin", "Sqrt", "Tanh"):
+for _kind in ("Atan", "Cos", "Erf", "Exp", "Log", "Sigmoid", "Sin", "Sqrt", "Tanh"):
     CONVERTERS[_kind] = functools.partial(_same, _kind.lower())
 
 
@@ -74,21 +72,6 @@ def clip(x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Te
     return minimum(x, high) if high else x
 
 
-@converts("Dropout")
-def dropout(
-    x: Tensor,
-    ratio: Any = None,
-    training_mode: Tensor | None = None,
-    *,
-    seed: int = 0,
-    outputs: int,
-) -> list[Tensor]:
-    if training_mode and number(training_mode):
-        require(ratio and number(ratio) == 0, "training_mode is not supported")
-    kept = x.builder.constant(np.array(True))
-    return [x, kept.op("expand", shape=list(x.shape))] if outputs > 1 else [x]
-
-
 @converts("Softmax")
 def softmax(x: Tensor, *, axis: int | None = None, opset: int) -> Tensor:
     return _along(x, axis, opset, "softmax")
@@ -119,5 +102,12 @@ CONVERTERS.update(
     HardSwish=lambda x: x * hard_sigmoid(x, alpha=1 / 6),
     Swish=lambda x, alpha=1.0: x * (x * alpha).op("sigmoid"),
     Mish=lambda x: x * softplus(x).op("tanh"),
+    Celu=lambda x, alpha=1.0: elu(x * (1 / alpha)) * alpha,
+    ThresholdedRelu=lambda x, alpha=1.0: x.like(alpha).compare("less", x).op("where", x, x.like(0)),
+    Tan=lambda x: x.op("sin") / x.op("cos"),
+    Floor=lambda x: x.op("round", mode="floor"),
+    Ceil=lambda x: x.op("round", mode="ceil"),
+    Round=lambda x: x.op("round"),
+    Sign=lambda x: _positive(x).cast(x.dtype) - x.compare("less", 0).cast(x.dtype),
     Softsign=lambda x: x / (x.op("abs") + 1),
 )

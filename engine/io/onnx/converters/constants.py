@@ -8,11 +8,10 @@ import numpy as np
 from .....kernels.arrays import Array
 from .....kernels.errors import require
 from ..builder import Tensor
+from ..reader import dtype_of
 from .registry import CONVERTERS, converts, ints, number
 
 CONVERTERS["Size"] = lambda x: np.int64(x.spec.size)
-CONVERTERS["Floor"] = lambda x: np.floor(x.known())
-CONVERTERS["Ceil"] = lambda x: np.ceil(x.known())
 
 
 @converts("Shape")
@@ -45,6 +44,12 @@ def constant_of_shape(shape: Tensor, *, value: Array = None) -> Tensor:
     fill = np.zeros((), np.float32) if value is None else value
     require(fill.size == 1, f"value must be one number, not {list(fill.shape)}")
     return shape.builder.constant(fill.reshape(())).op("expand", shape=ints(shape))
+
+
+@converts("EyeLike")
+def eye_like(x: Tensor, *, dtype: int | None = None, k: int = 0) -> Array:
+    require(x.ndim == 2, f"needs a matrix, not {x.spec}")
+    return np.eye(x.shape[0], x.shape[1], k, dtype_of(dtype) if dtype else x.dtype)
 
 
 @converts("Range")

@@ -77,7 +77,7 @@ def _auto_padded(sweep: _Sweep, auto_pad: str) -> _Sweep:
 
 def _kernel_of(filters: Tensor, kernel_shape: Sizes) -> Sequence[int]:
     kernel = list(filters.shape[2:])
-    require(len(kernel) in (1, 2), f"a convolution over {len(kernel)} axes is not supported")
+    require(kernel, f"the filters {filters.spec} have no axis to slide along")
     require(kernel_shape in (None, kernel), f"kernel_shape does not fit the filters {filters.spec}")
     return kernel
 
@@ -89,6 +89,8 @@ def _convolve(
         x, filters = x.reshape(*x.shape, 1), filters.reshape(*filters.shape, 1)
         y = _convolve(x, filters, bias, [*sweeps, _Sweep(1, 1, 1, 1, 0, 0)], groups)
         return y.reshape(*y.shape[:3])
+    if len(sweeps) > 2:
+        return _convolve_slices(x, filters, bias, sweeps, groups)
     shared = [max(min(s.before, s.after), 0) for s in sweeps]
     x = x.pad([(s.before - both, s.after - both) for s, both in zip(sweeps, shared)])
     strides, dilations = [s.stride for s in sweeps], [s.dilation for s in sweeps]
@@ -101,6 +103,31 @@ def _convolve(
         dilations=dilations,
         groups=groups,
     )
+
+
+def _convolve_slices(
+    x: Tensor, filters: Tensor, bias: Tensor | None, sweeps: list[_Sweep], groups: int
+) -> Tensor:
+    """The places along the first axis join the batch, and the taps along it join the channels."""
+    depth, *others = sweeps
+    (batch, channels, _, *rest), count = x.shape, depth.count()
+    require(count > 0, f"a kernel of {list(filters.shape[2:])} does not fit shape {x.spec}")
+    padded = x.pad([(depth.before, depth.after), *[(0, 0)] * len(rest)])
+    by_depth = padded.transpose(0, 2, 1, *range(3, x.ndim)).reshape(
+        batch, padded.shape[2], channels, 1, *rest
+    )
+    first, *later = (
+        by_depth.op("slice", axes=[1], starts=[start], ends=[None], steps=[depth.stride]).part(
+            1, 0, count
+        )
+        for start in range(0, depth.span, depth.dilation)
+    )
+    slices = first.op("concat", *later, axis=3).reshape(
+        batch * count, channels * depth.kernel, *rest
+    )
+    flat = filters.reshape(filters.shape[0], filters.shape[1] * depth.kernel, *filters.shape[3:])
+    y = _convolve(slices, flat, bias, others, groups)
+    return y.reshape(batch, count, *y.shape[1:]).transpose(0, 2, 1, *range(3, x.ndim))
 
 
 @converts("Conv")
@@ -131,16 +158,21 @@ def conv_transpose(
     dilations: Sizes = None,
     pads: Sizes = None,
     output_padding: Sizes = None,
+    output_shape: Sizes = None,
     auto_pad: str = "NOTSET",
     group: int = 1,
 ) -> Tensor:
     """A convolution with mirrored filters, over X with zeros between its values."""
-    require_choice("auto_pad", auto_pad, ("NOTSET", "VALID"))
     kernel = _kernel_of(filters, kernel_shape)
     sweeps = _sweeps(x, kernel, strides, dilations, pads, auto_pad)
     extra = output_padding or [0] * len(sweeps)
     require(len(extra) == len(sweeps), f"output_padding must fit a kernel of {len(sweeps)} axes")
     require(group > 0, "group must be above 0")
+    if output_shape or auto_pad.startswith("SAME"):
+        sizes = output_shape or [s.size * s.stride for s in sweeps]
+        require(len(sizes) == len(sweeps), f"output_shape must fit a kernel of {len(sweeps)} axes")
+        whole = (s.stride * (s.size - 1) + s.span + more for s, more in zip(sweeps, extra))
+        sweeps = [s.padded_by(n - size, auto_pad) for s, n, size in zip(sweeps, whole, sizes)]
 
     spread = x.reshape(*x.shape[:2], *(n for s in sweeps for n in (s.size, 1)))
     spread = spread.pad([pair for s in sweeps for pair in ((0, 0), (0, s.stride - 1))])
@@ -151,7 +183,13 @@ def conv_transpose(
     mirrored = mirrored.reshape(group * per_group, channels // group, *kernel)
     mirrored = functools.reduce(Tensor.flip, range(2, filters.ndim), mirrored)
     plain = [
-        replace(s, stride=1, before=s.span - 1 - s.before, after=s.span - s.stride - s.after + more)
+        replace(
+            s,
+            size=s.size * s.stride,
+            stride=1,
+            before=s.span - 1 - s.before,
+            after=s.span - s.stride - s.after + more,
+        )
         for s, more in zip(sweeps, extra)
     ]
     return _convolve(spread, mirrored, bias, plain, group)

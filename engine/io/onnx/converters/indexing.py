@@ -14,23 +14,37 @@ def gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     return x.op("gather", indices, axis=axis)
 
 
-@converts("GatherElements")
-def gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
-    axis = x.spec.axis(axis)
+def _require_elementwise(x: Tensor, indices: Tensor, axis: int) -> list[int]:
+    """Gives the other axes."""
     others = [other for other in range(x.ndim) if other != axis]
     require(
         indices.ndim == x.ndim and all(indices.shape[k] <= x.shape[k] for k in others),
         f"indices {indices.spec} do not fit data {x.spec}",
     )
+    return others
+
+
+@converts("GatherElements")
+def gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
+    axis = x.spec.axis(axis)
+    for other in _require_elementwise(x, indices, axis):
+        x = x if x.shape[other] == indices.shape[other] else x.part(other, 0, indices.shape[other])
+    from_the_front = _offsets(x, axis, axis + 1).op("gather", indices, axis=0)
+    return x.op("gather_elements", from_the_front, axis=axis)
+
+
+def flat_places(x: Tensor, indices: Tensor, axis: int) -> Tensor:
+    """Where in all of x each index along `axis` points."""
+    others = _require_elementwise(x, indices, axis)
     places = _offsets(x, axis).op("gather", indices, axis=0)
     for other in others:
         offsets = _offsets(x, other).part(0, 0, indices.shape[other])
         places += offsets.reshape(indices.shape[other], *[1] * (x.ndim - other - 1))
-    return x.reshape(x.spec.size).op("gather", places, axis=0)
+    return places
 
 
-@converts("GatherND")
-def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
+def row_places(x: Tensor, indices: Tensor, batch_dims: int) -> tuple[Tensor, Tensor]:
+    """x with the axes that are indexed as one, and where on it each tuple of indices points."""
     require(
         0 <= batch_dims < indices.ndim
         and indices.shape[:batch_dims] == x.shape[:batch_dims]
@@ -44,7 +58,13 @@ def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
     places = places.op("expand", shape=outer)
     for column, axis in enumerate(range(batch_dims, indexed)):
         places += _offsets(x, axis, indexed).op("gather", indices.take(column, -1), axis=0)
-    return x.reshape(math.prod(x.shape[:indexed]), *x.shape[indexed:]).op("gather", places, axis=0)
+    return x.reshape(math.prod(x.shape[:indexed]), *x.shape[indexed:]), places
+
+
+@converts("GatherND")
+def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
+    rows, places = row_places(x, indices, batch_dims)
+    return rows.op("gather", places, axis=0)
 
 
 @converts("Trilu")

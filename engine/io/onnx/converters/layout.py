@@ -146,3 +146,13 @@ def depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
     else:
         blocks = x.reshape(n, depth, b, b, height, width).transpose(0, 1, 4, 2, 5, 3)
     return blocks.reshape(n, depth, height * b, width * b)
+
+
+@converts("SpaceToDepth")
+def space_to_depth(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+    require_choice("mode", mode, ("DCR", "CRD"))
+    require(x.ndim == 4 and blocksize > 0, f"{x.spec} has no blocks of {blocksize}")
+    (n, channels, height, width), b = x.shape, blocksize
+    blocks = x.reshape(n, channels, height // b, b, width // b, b)
+    moved = blocks.transpose(*((0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4)))
+    return moved.reshape(n, channels * b * b, height // b, width // b)

@@ -22,7 +22,7 @@ def batch_norm(
 ) -> list[Tensor]:
     if not training_mode:
         return [x.op("batch_norm", scale, bias, mean, variance, is_test=True, epsilon=epsilon)]
-    y = x.op("batch_norm", scale, bias, is_test=False, epsilon=epsilon)
+    y = x.op("batch_norm", scale, bias, mean, variance, epsilon=epsilon, momentum=momentum)
     seen = _moments(x, [0, *range(2, x.ndim)])
     return [
         y,

@@ -4,8 +4,11 @@ import functools
 import math
 from collections.abc import Callable
 
+import numpy as np
+
 from .....kernels.errors import require
 from ..builder import Tensor
+from .arithmetic import absolute
 from .registry import CONVERTERS, Ints, axes_of, converts, number
 
 
@@ -22,11 +25,21 @@ def _reduce(reduction: str, x: Tensor, axes: list[int], keep_dims: bool) -> Tens
         return kept if keep_dims else _without(kept, axes)
     if reduction == "min":
         return -_reduce("max", -x, axes, keep_dims)
-    if reduction == "prod":  # of sizes, as a rule
-        return x.like(x.known().prod(tuple(axes), keepdims=keep_dims))
+    if reduction == "prod":
+        kept = functools.reduce(_product, axes, x)
+        return kept if keep_dims else _without(kept, axes)
     if reduction == "max" and not all(x.shape[axis] for axis in axes):
         return _reduce("sum", x, axes, keep_dims) - math.inf
     return x.op(f"reduce_{reduction}", axes=axes, keep_dims=keep_dims)
+
+
+def _product(x: Tensor, axis: int) -> Tensor:
+    """Of one half and the other, again and again, so that a zero needs no care."""
+    while (size := x.shape[axis]) != 1:
+        half = max(-(-size // 2), 1)
+        x = x.pad([(0, 2 * half - size), *[(0, 0)] * (x.ndim - axis - 1)], 1)
+        x = x.part(axis, 0, half) * x.part(axis, half, 2 * half)
+    return x
 
 
 def _without(x: Tensor, axes: list[int]) -> Tensor:
@@ -49,7 +62,24 @@ def _norm(x: Tensor, axes: list[int], keep_dims: bool) -> Tensor:
     return _reduce("sum", x * x, axes, keep_dims).op("sqrt")
 
 
-CONVERTERS["ReduceL2"] = functools.partial(_converter, _norm)
+def _log_sum_exp(x: Tensor, axes: list[int], keep_dims: bool) -> Tensor:
+    """The shift is rounded, and so takes no gradient."""
+    require(x.is_float, "the log-sum-exp of integers is not supported")
+    top = _reduce("max", x, axes, True).op("round")
+    top = top.op("abs").compare("less", math.inf).op("where", top, top.like(0))
+    kept = _reduce("sum", (x - top).op("exp"), axes, True).op("log") + top
+    return kept if keep_dims else _without(kept, axes)
+
+
+_COMPOUND: dict[str, Callable[..., Tensor]] = {
+    "L1": lambda x, *how: _reduce("sum", absolute(x), *how),
+    "L2": _norm,
+    "SumSquare": lambda x, *how: _reduce("sum", x * x, *how),
+    "LogSum": lambda x, *how: _reduce("sum", x, *how).op("log"),
+    "LogSumExp": _log_sum_exp,
+}
+for _name, _reduction in _COMPOUND.items():
+    CONVERTERS[f"Reduce{_name}"] = functools.partial(_converter, _reduction)
 for _name in ("Sum", "Mean", "Max", "Min", "Prod"):
     CONVERTERS[f"Reduce{_name}"] = functools.partial(
         _converter, functools.partial(_reduce, _name.lower())
@@ -65,6 +95,12 @@ def argmax(x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: in
     if select_last_index:
         index = index.like(x.shape[axis] - 1) - index
     return index.reshape(*x.shape[:axis], 1, *x.shape[axis + 1 :]) if keepdims else index
+
+
+@converts("ArgMin")
+def argmin(x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Tensor:
+    signed = x if x.is_float else x.cast(np.dtype("int64"))
+    return argmax(-signed, axis=axis, keepdims=keepdims, select_last_index=select_last_index)
 
 
 @converts("CumSum")

@@ -11,9 +11,11 @@ from .....kernels.errors import require
 from ..builder import Tensor
 from .registry import axes_of, converts, require_choice
 
+_TIE = 1e-6
+"""A place this near to halfway was halfway before it was rounded."""
 _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
-    "round_prefer_floor": lambda place: np.ceil(place - 0.5),
-    "round_prefer_ceil": lambda place: np.floor(place + 0.5),
+    "round_prefer_floor": lambda place: np.ceil(place.astype(float) - 0.5 - _TIE),
+    "round_prefer_ceil": lambda place: np.floor(place.astype(float) + 0.5 + _TIE),
     "floor": np.floor,
     "ceil": np.ceil,
 }
@@ -47,7 +49,9 @@ def resize(
     old = [x.shape[axis] for axis in resized]
 
     for axis, size, (count, factor) in zip(resized, old, _targets(old, scales, sizes)):
-        places = _source_places(coordinate_transformation_mode, size, count, factor)
+        # Runtimes work in float32, and its rounding decides which pixel is the nearest.
+        scale = np.float32(factor) if mode == "nearest" else np.float64(factor)
+        places = _source_places(coordinate_transformation_mode, size, count, scale)
         if np.array_equal(places, np.arange(size)):
             continue
         if mode == "nearest":
@@ -80,12 +84,12 @@ def _targets(
     )
     if given[0] is sizes:
         return [(count, count / size) for size, count in zip(old, values)]
-    return [(int(size * scale), scale) for size, scale in zip(old, values)]
+    return [(int(size * np.float32(scale)), scale) for size, scale in zip(old, values)]
 
 
-def _source_places(transformation: str, size: int, count: int, factor: float) -> Array:
+def _source_places(transformation: str, size: int, count: int, factor: Array) -> Array:
     """Where on the old axis each new index lies."""
-    index = np.arange(count)
+    index = np.arange(count, dtype=factor.dtype)
     centred = (index + 0.5) / factor - 0.5
     places = {
         "half_pixel": centred,

@@ -26,7 +26,10 @@ def saved(proto, folder):
 
 
 def run(path, feed, *, backward=False, fetch=(), **settings):
-    fed, settings = {name: Fed(value) for name, value in feed.items()}, Settings(**settings)
+    fed, settings = (
+        {name: Fed(np.asarray(value)) for name, value in feed.items()},
+        Settings(**settings),
+    )
     network = load_for(str(path), fed, settings)
     return Run(network.with_backward() if backward else network, fed, settings, fetch).step()
 

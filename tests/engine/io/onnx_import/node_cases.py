@@ -7,6 +7,7 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import onnx
 from onnx import numpy_helper
@@ -19,10 +20,12 @@ from paddle_netop.engine.io.onnx.importer import SUPPORTED
 from paddle_netop.engine.io.onnx.reader import all_nodes
 from paddle_netop.engine.runtime.feed import Fed
 from paddle_netop.engine.runtime.runner import Run, Settings
+from paddle_netop.kernels.arrays import is_floating
 
 MATCHES = "match"
 MATCHES_FROZEN = "match once some inputs are initializers"
 UNREACHABLE = "match onnx.reference, which misses the stated values too"
+DRAWN = "match in shape and type, but state the draws of NumPy's generator"
 REFUSED = "are refused"
 WRONG = "are answered wrongly"
 NOT_KNOWN = "must be known while loading"
@@ -75,6 +78,12 @@ def run_case(case, folder):
     ours, stated = [results[name] for name in names], list(map(_array, expected))
     if _agree(ours, stated, case):
         return Result(MATCHES if len(feed) == len(inputs) else MATCHES_FROZEN)
+    if any("seed" in op.attrs for op in network.net.leaves()):
+        alike = all(
+            a.shape == b.shape and (a.dtype.kind == "f") == is_floating(b.dtype)
+            for a, b in zip(ours, stated)
+        )
+        return Result(DRAWN if alike else WRONG)
     # Some expansions round so much that no implementation reaches the values which they state.
     reference = ReferenceEvaluator(model).run(None, feed)
     is_unreachable = not _agree(reference, stated, case) and _agree(ours, reference, case)
@@ -83,6 +92,11 @@ def run_case(case, folder):
 
 def _agree(results, expected, case):
     def same(got, wanted):
+        if is_floating(wanted.dtype) and wanted.itemsize == 2:
+            # We work in float32, and the stated values have been rounded at each step.
+            slack, wide = 4 * float(ml_dtypes.finfo(wanted.dtype).eps), wanted.astype("f4")
+            floor = slack * np.max(abs(wide), where=np.isfinite(wide), initial=0) / 2
+            return got.shape == wide.shape and np.allclose(got, wide, slack, floor, equal_nan=True)
         if wanted.dtype.kind != "f":
             return np.array_equal(got, wanted)
         alike = (got.shape, got.dtype) == (wanted.shape, wanted.dtype)
@@ -102,8 +116,11 @@ if __name__ == "__main__":
         results = [run_case(case, Path(folder)) for case in accepted_cases()]
     print(f"onnx {onnx.__version__}: {len(all_cases())} cases")
     print(f"{len(results)} use only the {len(SUPPORTED)} accepted operator types")
-    for outcome in MATCHES, MATCHES_FROZEN, UNREACHABLE, WRONG, REFUSED:
+    for outcome in MATCHES, MATCHES_FROZEN, UNREACHABLE, DRAWN, WRONG, REFUSED:
         print(f"{sum(result.outcome == outcome for result in results):6} {outcome}")
+    for case, result in zip(accepted_cases(), results):
+        if result.outcome == WRONG:
+            print(f"{'':10} wrong: {case.name}")
     causes = Counter(r.message.rpartition(": ")[2] for r in results if r.message)
     for cause, count in causes.most_common():
         print(f"{count:10} {cause}")

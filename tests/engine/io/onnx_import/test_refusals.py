@@ -25,7 +25,7 @@ def test_all_unsupported_operators_are_listed_at_once(cli, tmp_path):
 @pytest.mark.parametrize(
     "inputs, node, problem",
     [
-        ("float16[2] x", "Relu (x)", "input 'x': the type float16 is not supported"),
+        ("uint64[2] x", "Relu (x)", "input 'x': the type uint64 is not supported"),
         ("float[] x", "Relu (x)", "input 'x': has no declared shape"),
         ("float[2] x, int64[1] s", "Reshape (x, s)", "Reshape: 's' must be known while loading"),
         ("float[2] x", "Relu <leak = 1> (x)", "Relu: is not valid: .*leak"),

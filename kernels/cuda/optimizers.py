@@ -1,10 +1,10 @@
 """The parameter update, in one launch."""
 
 from ..arrays import Array, ArrayModule
-from ..ops.sgd import sgd
+from ..ops.optimizers import sgd
 from .launch import compiled, read, servable
 
-_SOURCE = read("sgd")
+_SOURCE = read("optimizers")
 
 
 @sgd.fast("gpu", when=servable)
@@ -15,8 +15,11 @@ def forward(
     *,
     learning_rate: float,
     momentum: float,
+    weight_decay: float,
     xp: ArrayModule,
     out: tuple[Array, Array],
 ) -> None:
     kernels = compiled(_SOURCE, xp, param.dtype)
-    kernels.each("sgd", param.size, *out, param, grad, velocity, learning_rate, momentum)
+    kernels.each(
+        "sgd", param.size, *out, param, grad, velocity, learning_rate, momentum, weight_decay
+    )

@@ -1,0 +1,47 @@
+"""Refuses before the first step what would stop a later one: a batch's size, or an illegal id."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from ...kernels.arrays import Array
+from ...kernels.errors import located
+from ...kernels.spec import Spec
+from ..graph.infer import infer, legal_ids
+from ..graph.network import Network
+from ..runtime.executor import Program
+from ..runtime.runner import Settings
+from .dataset import Dataset, specs_of
+from .sizing import Sizing
+
+
+def validate(
+    sizing: Sizing, data: Dataset, batch: int, others: Mapping[str, Array], settings: Settings
+) -> None:
+    """`others` are the values of the variables that hold no examples."""
+    checked: dict[str, Spec] = {}
+    for first in range(0, data.count, batch):
+        count = min(batch, data.count - first)
+        values, specs = data.take(np.arange(first, first + count))
+        which = f"a last batch of {count}" if count < batch else "a batch"
+        place = f"{data.source}: {which} (examples {first} to {first + count - 1})"
+        with located(place):
+            if specs != checked:
+                network, constants = sizing.at(checked := specs, others)
+                with located(network.source):
+                    program = _id_check(
+                        network, specs_of(constants, data.inputs.specs) | specs, settings
+                    )
+                program.feed(constants)
+            program.feed(values)
+            program.run()
+
+
+def _id_check(network: Network, inputs: dict[str, Spec], settings: Settings) -> Program:
+    """It computes, and so validates, the ids that follow from integers alone."""
+    ops, whole = list(network.net.leaves()), {k for k, spec in inputs.items() if not spec.is_float}
+    specs = infer(ops, inputs)
+    for op in ops:
+        whole.update(op.writes if whole.issuperset(op.values_read) else ())
+    ids = [name for op in ops for name, _ in legal_ids(op, specs) if name in whole]
+    return Program(ops, inputs, ids, settings.context())
