@@ -108,7 +108,7 @@ def run_training(
     test = trainer.held_out(held_out) if schedule.evals else None
     for data in filter(None, (trainer.data, test)):
         trainer.validate(data)
-    save_parameters = _saver(terminal, trainer, sizing, save)
+    save_parameters = _saver(terminal, trainer, sizing, feed, save)
     progress = _resumed(terminal, trainer, schedule, save)
     losses, epochs = progress.losses, progress.epochs
 
@@ -140,19 +140,21 @@ def run_training(
 
 
 def _saver(
-    terminal: Terminal, trainer: Trainer, sizing: Sizing, save: Path | None
+    terminal: Terminal, trainer: Trainer, sizing: Sizing, feed: Mapping[str, Fed], save: Path | None
 ) -> Callable[[Path], None]:
     """Whatever could refuse the file does so now."""
     write: Callable[[Path, Mapping[str, Array]], None] = save_tensors
+    fed: dict[str, Array] = {}
     if save and sizing.model and save.suffix.lower() == ".onnx":
         write = sizing.model.writer().save
+        fed = {name: each.array for name, each in feed.items()}  # a constant too may be replaced
     elif save:
         require_storable(save, names := list(trainer.parameters()))
         for note in suffix_notes(save, names):
             terminal.note(note)
 
     def save_parameters(path: Path) -> None:
-        write(path, trainer.parameters())
+        write(path, fed | trainer.parameters())
         terminal.note(f"saved the parameters after {trainer.steps} steps in {path}")
 
     return save_parameters

@@ -27,8 +27,8 @@ class Origin:
         made = f"{self.op}: made the first NaN or infinity, in {self.variable!r}"
         if not self.cause:
             return made
-        maker = "the feed gave" if self.cause.is_fed else f"{self.cause.op} made"
-        source = f"an infinity that {maker} in {self.cause.variable!r}"
+        holder = "in the input" if self.cause.is_fed else f"that {self.cause.op} made in"
+        source = f"an infinity {holder} {self.cause.variable!r}"
         return f"{self.op}: made the first NaN, in {self.variable!r}, from {source}"
 
     def document(self) -> dict[str, object]:

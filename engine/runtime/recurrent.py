@@ -293,7 +293,8 @@ def recurrent_shape(
         require(offsets == shared_offsets(*xs), "only X may have offsets")
         xs = [x.with_shape(1, initial[0].shape[0], *x.shape[1:]) for x in xs]
     sides = {"inputs": xs, "memories": initial, "parameters": parameters}
-    with located("step_net"):
+    as_one = f" (as one sequence: InitialMemory has no row for each of {len(offsets or ()) - 1})"
+    with located("step_net" + as_one * bool(offsets and initial and not is_batch)):
         for key, given in sides.items():
             count = len(getattr(step_net, key))
             require(count == len(given), f"names {count} {key}, but the op has {len(given)}")

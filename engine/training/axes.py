@@ -5,27 +5,22 @@ examples, unlike that of time steps or features, does not change the loss, and t
 """
 
 from collections.abc import Mapping
-from dataclasses import replace
 
 import numpy as np
 
 from ...kernels.arrays import Array
-from ...kernels.errors import InputError, UserCodeError, located
-from ...kernels.spec import Spec
-from ..graph.infer import infer
+from ...kernels.errors import InputError, UserCodeError
 from ..graph.net import NetOp
 from ..graph.network import Network
-from ..graph.subnets import for_evaluation, subnets
-from ..runtime.call import Context
-from ..runtime.executor import Program
+from ..graph.subnets import subnets
 from ..runtime.feed import Fed
 from ..runtime.runner import Settings
-from .dataset import Axes, Dataset, example_names, specs_of
+from .dataset import Axes, Dataset, example_names
 from .sizing import Sizing
+from .trial import Trial, differ
 
 DEFAULT_BATCH = 64
 _TRIAL_BATCH = 4
-_TOLERANCE = 1e-6  # far above float64's rounding, as a plugin may compute in float32
 
 
 def find_examples(sizing: Sizing, feed: Mapping[str, Fed], settings: Settings) -> Dataset:
@@ -66,38 +61,22 @@ def batch_size(network: Network, axes: Axes, settings: Settings) -> int:
 def _order_matters(sizing: Sizing, data: Dataset, settings: Settings) -> bool:
     """Runs a batch in two orders, in float64. Shapes that do not fit raise."""
     network = sizing.network
-    loss = network.tensors[network.loss or ""]
     others = _revealing(network, data.inputs.values(settings.seed, without=data.names))
-
-    def prepared(examples: Array) -> tuple[NetOp, dict[str, Array], dict[str, Spec]]:
-        values, specs = data.take(examples)
-        sized, constants = sizing.at(specs, others)
-        specs = {
-            k: _in_float64(s) for k, s in (specs_of(constants, data.inputs.specs) | specs).items()
-        }
-        with located(network.source):
-            infer(sized.net.leaves(), specs)
-        return for_evaluation(sized.net), constants | values, specs
-
-    def loss_of(examples: Array) -> float:
-        net, values, specs = prepared(examples)
-        program = Program(net.leaves(), specs, [loss], Context(settings.device, "plain"))
-        program.feed(values)
-        return float(program.run()[loss].mean())
-
-    examples = np.arange(min(_TRIAL_BATCH, data.count))
+    trial = Trial(sizing, data, others, settings)
+    examples = (
+        np.arange(sizing.fixed_batch(data.axes) or min(_TRIAL_BATCH, data.count)) % data.count
+    )
     try:
-        net = prepared(examples)[0]
+        net = trial.prepared(examples)[0]
     except InputError:  # the net takes one size only
         examples = np.arange(min(batch_size(network, data.axes, settings), data.count))
-        net = prepared(examples)[0]
+        net = trial.prepared(examples)[0]
     if _is_random(net):
         return False
     try:
-        first, second = loss_of(examples), loss_of(np.roll(examples, 1))
+        return differ(trial.loss(examples), trial.loss(np.roll(examples, 1)))
     except (InputError, UserCodeError, MemoryError):  # if training fails too, it will say where
         return False
-    return abs(first - second) > _TOLERANCE * (abs(first) + _TOLERANCE)
 
 
 def _revealing(network: Network, values: dict[str, Array]) -> dict[str, Array]:
@@ -127,10 +106,6 @@ def _is_random(net: NetOp) -> bool:
         else "seed" in op.attrs and "is_test" not in op.attrs
         for op in net.leaves()
     )
-
-
-def _in_float64(spec: Spec) -> Spec:
-    return replace(spec, dtype=np.dtype("float64")) if spec.is_float else spec
 
 
 def _text(axes: Axes) -> str:

@@ -39,10 +39,17 @@ class Objective:
         scores = network.tensors[self.output] if self.output else network.starts[0]
         spec = infer(network.net.leaves(), specs)[scores]
         require(
-            spec.is_float and spec.ndim > (self.head != "mse"),
+            spec.is_float and (spec.ndim > 1 or self.head == "mse"),
             f"--head: {scores!r} holds no scores",
         )
         return self._headed(network, scores, spec, label)
+
+    def doubts(self, network: Network) -> Iterator[str]:
+        """What runs, but is likely to be a slip."""
+        if self.head == "cross-entropy":
+            scores = network.tensors[self.output] if self.output else network.starts[0]
+            if any(op.type == "softmax" and scores in op.writes for op in network.net.leaves()):
+                yield f"{scores!r} holds probabilities, but --head cross-entropy takes logits"
 
     def _headed(self, network: Network, scores: str, spec: Spec, label: Shape) -> Network:
         names, ops = (

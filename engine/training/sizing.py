@@ -5,6 +5,7 @@ A network file serves them all. An ONNX model is converted for each, since its s
 
 import fnmatch
 import functools
+import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -16,6 +17,7 @@ from ...kernels.arrays import Array
 from ...kernels.errors import InputError, located, require, unknown
 from ...kernels.spec import Shape, Spec
 from ...kernels.variable import cast
+from ..graph.descriptions import describe
 from ..graph.names import Names
 from ..graph.network import Network
 from ..graph.op import Op
@@ -39,12 +41,8 @@ class Sizing:
         objective: Objective,
         freeze: Sequence[str] = (),
     ) -> None:
-        self._feed, self._settings, self._objective, self._freeze = (
-            feed,
-            settings,
-            objective,
-            freeze,
-        )
+        self._feed, self._settings = feed, settings
+        self._objective, self._freeze = objective, freeze
         self._values = {name: fed.array for name, fed in feed.items()}
         self._converted = functools.lru_cache(4)(self._convert)
         self.model = None
@@ -64,6 +62,12 @@ class Sizing:
         ]
         with located(net):
             self.network = self._opened(self._completed(bare), bare, declared)
+        self.notes = [f"{net}: {doubt}" for doubt in objective.doubts(bare)]
+        if self.model and (folded := self.model.folded_parameters()):
+            self.notes.append(
+                f"{net}: the exporter folded or merged parameters, such as {folded[0]!r}, so tied "
+                "ones may train apart and equal ones as one; docs/onnx.md says how to export"
+            )
 
     def at(
         self, specs: Mapping[str, Spec], values: Mapping[str, Array]
@@ -71,7 +75,7 @@ class Sizing:
         """For examples of these specs. `values` comes back with the constants of that size."""
         if self.model is None:
             return self.network, dict(values)
-        network = self._converted(tuple((name, specs[name].shape) for name in self._inputs))
+        network = self._converted(tuple((k, specs[k].shape) for k in self._inputs if k in specs))
         constants = {
             name: cast(
                 v.value, np.dtype(self._settings.dtype or v.dtype if v.is_float else v.dtype)
@@ -80,6 +84,19 @@ class Sizing:
             if v.value is not None and not v.parameter
         }
         return network, {**values, **constants}
+
+    def fixed_batch(self, axes: Mapping[str, int]) -> int | None:
+        """The number of examples that a model was exported for, unless it left that open."""
+        name, axis = next(iter(axes.items()))
+        return (self.network.variables[name].shape or ())[axis] if self.model else None
+
+    def checksum(self) -> int:
+        """Of the ops, and of the values that the file states and the feed leaves alone."""
+        crc = zlib.crc32(ascii(describe(self.network.net)).encode())
+        for name, variable in self.network.variables.items():
+            if variable.value is not None and name not in self._feed:
+                crc = zlib.crc32(variable.value.tobytes(), crc)
+        return crc
 
     def _convert(self, shapes: tuple[tuple[str, Shape], ...]) -> Network:
         assert self.model is not None
@@ -105,14 +122,14 @@ class Sizing:
             require(LABEL in self._feed, f"--head needs a fed {LABEL!r}")
             specs, label = self._specs(network), self._values[LABEL].shape
         network = self._objective.of(network, specs, label)
+        if self.model:
+            network = _with_running_statistics(network, self._freeze)
         parameters = [name for name, variable in network.variables.items() if variable.parameter]
         for pattern in self._freeze:
-            if not (
-                names := [pattern] if pattern in parameters else fnmatch.filter(parameters, pattern)
-            ):
+            if not (names := _matching(parameters, pattern)):
                 raise InputError(f"--freeze: {unknown('parameter', pattern, parameters)}")
             network = replace(network, no_grad=(*network.no_grad, *names))
-        return _with_running_statistics(network) if self.model else network
+        return network
 
     def _specs(self, network: Network) -> dict[str, Spec]:
         """With the sizes that it declares, and the feed's for those that it leaves open."""
@@ -138,20 +155,27 @@ class Sizing:
         return replace(network, variables={**network.variables, **opened})
 
 
-def _with_running_statistics(network: Network) -> Network:
+def _matching(names: Sequence[str], pattern: str) -> list[str]:
+    return [pattern] if pattern in names else fnmatch.filter(names, pattern)
+
+
+def _with_running_statistics(network: Network, freeze: Sequence[str]) -> Network:
     """A batch norm that was exported in training mode overwrites its stored mean and variance."""
     names, overwrites = Names([*network.variables, *network.net.outputs]), dict[str, str]()
+    latest: dict[str, str] = {}
 
     def updating(op: Op) -> Op:
         stored = op.reads[3:] if op.type == "batch_norm" and not op.attrs["is_test"] else ()
-        if not (stored and all(name in network.variables for name in stored)):
+        is_frozen = any(_matching(stored, pattern) for pattern in freeze)
+        if is_frozen or not (stored and all(name in network.variables for name in stored)):
             return op
+        op = op.renamed(lambda name: latest.get(name, name), str)  # a layer may be called twice
         mean, variance = (names.fresh(name) for name in stored)
+        latest.update(zip(stored, (mean, variance)))
         overwrites.update(zip((mean, variance), stored))
-        return replace(
-            op, output_slots={**op.output_slots, "MeanOut": (mean,), "VarianceOut": (variance,)}
-        )
+        outputs = {**op.output_slots, "MeanOut": (mean,), "VarianceOut": (variance,)}
+        return replace(op, output_slots=outputs)
 
     net, variables = network.net.map(updating), dict(network.variables)
-    variables |= {name: changed(variables[name], parameter=True) for name in overwrites.values()}
+    variables |= {name: changed(variables[name], parameter=True) for name in latest}
     return replace(network, net=net, variables=variables, overwrites=overwrites)

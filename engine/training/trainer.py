@@ -50,7 +50,7 @@ class Trainer:
             optimizer,
             set(feed),
         )
-        self.notes = [*network.notes, *unused_notes(network, feed)]
+        self.notes = [*network.notes, *sizing.notes, *unused_notes(network, feed)]
         self.data = find_examples(sizing, feed, settings)
         self.batch = batch_size(network, self.data.axes, settings)
         self.steps = 0
@@ -88,11 +88,10 @@ class Trainer:
     @property
     def recipe(self) -> dict[str, Any]:
         """What a checkpoint must agree on, by the names that a user knows."""
-        ops = " ".join(op.type for op in self.network.net.leaves())
         frozen = " ".join(op.name for op in self._updates)
         return {
-            "operators": zlib.crc32(ops.encode()),
-            "examples": self.data.checksum(),
+            "the net": self._sizing.checksum(),
+            "the examples": self.data.checksum(),
             "--loss": self.network.loss,
             "--freeze": zlib.crc32(frozen.encode(errors="replace")),
             **{"--batch": self.batch, "--seed": self.settings.seed},

@@ -1,11 +1,13 @@
 """Refuses before the first step what would stop a later one: a batch's size, or an illegal id."""
 
+import math
+import statistics
 from collections.abc import Mapping
 
 import numpy as np
 
 from ...kernels.arrays import Array
-from ...kernels.errors import located
+from ...kernels.errors import located, require
 from ...kernels.spec import Spec
 from ..graph.infer import infer, legal_ids
 from ..graph.network import Network
@@ -13,6 +15,7 @@ from ..runtime.executor import Program
 from ..runtime.runner import Settings
 from .dataset import Dataset, specs_of
 from .sizing import Sizing
+from .trial import Trial, differ
 
 
 def validate(
@@ -33,8 +36,24 @@ def validate(
                         network, specs_of(constants, data.inputs.specs) | specs, settings
                     )
                 program.feed(constants)
+                _require_free_size(Trial(sizing, data, others, settings), first, count)
             program.feed(values)
             program.run()
+
+
+def _require_free_size(trial: Trial, first: int, count: int) -> None:
+    """An exporter may write a fixed batch size into constants, whose shapes then fit by chance.
+
+    So these examples are also run in batches of that size, each of them equally often.
+    """
+    fixed, examples = trial.sizing.fixed_batch(trial.data.axes), np.arange(first, first + count)
+    if fixed and fixed != count:
+        batches = np.resize(examples, (math.lcm(count, fixed) // fixed, fixed))
+        require(
+            not differ(trial.loss(examples), statistics.fmean(map(trial.loss, batches))),
+            f"{trial.sizing.network.source} was exported for batches of {fixed}, and gives another "
+            f"loss for one of {count}; export it with an open batch size",
+        )
 
 
 def _id_check(network: Network, inputs: dict[str, Spec], settings: Settings) -> Program:

@@ -136,6 +136,33 @@ def test_a_last_batch_that_cannot_fit_is_refused_first(cli, monkeypatch):
     assert "a last batch of 6 (examples 16 to 21)" in cli(f"{TRAIN} --head cross-entropy").err
 
 
+@pytest.mark.parametrize("is_baked", [False, True])
+def test_a_fixed_batch_size_gives_way_only_if_the_loss_stays(is_baked, cli):
+    mean = "s = ReduceSum (q)  y = Div (s, count)" if is_baked else "y = ReduceMean (q)"
+    text = f"g (float[8, 4] x) => (y) {{ p = MatMul (x, w)  q = Mul (p, p)  {mean} }}"
+    write(text, w=(4, 3), count=np.float32(24))
+    outcome = cli(f"{TRAIN} --loss y")
+    assert (outcome.status, "exported for batches of 8" in outcome.err) == (2 * is_baked, is_baked)
+
+
+def test_a_fed_constant_and_a_scalar_input_are_used_and_the_constant_is_saved(cli):
+    text = "g (float[N, 4] x, float t) => (y) { p = MatMul (x, w)  q = Mul (p, t)  y = Mul (q, c) }"
+    write(text, w=(4, 3), c=np.float32(1))
+    np.savez("more.npz", t=2.0, c=0.5)
+    assert cli(f"{TRAIN} --feed more.npz --head cross-entropy --save tuned.onnx").status == 0
+    assert stored(onnx.load("tuned.onnx"))["c"] == 0.5
+
+
+def test_likely_slips_get_a_note(cli):
+    proto = model("g (float[N, 4] x) => (y) { p = MatMul (x, w)  y = Softmax (p) }", w=(4, 3))
+    proto.producer_name = "pytorch"
+    proto.graph.initializer[0].name = proto.graph.node[0].input[1] = "onnx::MatMul_1"
+    write()
+    onnx.save(proto, "m.onnx")
+    notes = cli(f"{TRAIN} --head cross-entropy").err
+    assert "holds probabilities" in notes and "folded or merged parameters" in notes
+
+
 RESUMABLE = f"{TRAIN} --head cross-entropy --optimizer adamw --batch 8 --eval data.npz --json"
 
 
@@ -169,8 +196,10 @@ def test_another_runs_checkpoint_is_refused_and_kept(cli):
     assert cli(f"{RESUMABLE} --checkpoint c.npz --epochs 2").json["steps"] == 6
     np.savez("later.npz", **{**np.load("c.npz"), "format": 2})
     assert "format 1, not 2" in cli(f"{RESUMABLE} --checkpoint later.npz").err
+    write(w=floats(4, 3), b=(3,))
+    assert "differs in the net" in cli(f"{RESUMABLE} --checkpoint c.npz").err
     write(label=LABELS[::-1])
-    assert "differs in examples" in cli(f"{RESUMABLE} --checkpoint c.npz").err
+    assert "differs in the examples" in cli(f"{RESUMABLE} --checkpoint c.npz").err
     assert Path("c.npz").read_bytes() == before
 
 
@@ -179,6 +208,8 @@ def test_running_statistics_follow_the_data(cli):
     cli(f"{TRAIN} --head cross-entropy --epochs 150 --save w.npz")
     np.testing.assert_allclose(np.load("w.npz")["mean"], X.mean(0), atol=1e-5)
     np.testing.assert_allclose(np.load("w.npz")["variance"], X.var(0), atol=1e-5)
+    cli(f"{TRAIN} --head cross-entropy --freeze mean --save w.npz")
+    np.testing.assert_array_equal(np.load("w.npz")["mean"], write_dropping()["mean"])
 
 
 @pytest.mark.parametrize("form", ["plain", "half", "constant nodes", "external", "huge"])

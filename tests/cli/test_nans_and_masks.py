@@ -64,4 +64,4 @@ def test_a_row_with_no_key_is_traced_to_the_mask(cli):
     net(*MASKED)
     np.savez("feed.npz", keep=[[0, 0], [1, 1]])
     note = cli("paddle-run net.json --feed feed.npz").err
-    assert "softmax: made the first NaN, in 'p', from an infinity that" in note and "'ninf'" in note
+    assert "softmax: made the first NaN, in 'p', from an infinity in the input 'ninf'" in note

@@ -9,7 +9,7 @@ from ..network import Network
 from . import attention, images, linear, norms
 from .chains import as_products, fuse_chains
 from .flow import Flow
-from .layout import join_slices, without_copies
+from .layout import join_slices, without_copies, without_repeats
 
 _RULES = (as_products, *norms.RULES, attention.attention, *images.RULES)
 
@@ -37,6 +37,7 @@ def fused(
     loss = network.loss and network.tensors[network.loss]
     flow = Flow(ops, inputs, constants, {*keep, *frozen, *ends, *filter(None, [loss])})
     without_copies(flow)
+    without_repeats(flow)
     flow.apply(_RULES)
     flow.apply(linear.RULES)  # only now, since it would take the products of an attention
     fuse_chains(flow)

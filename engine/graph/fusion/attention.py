@@ -21,7 +21,7 @@ _MOST_OPS = 8
 class _Mask:
     name: str
     factor: float
-    """What the scores are multiplied by after it."""
+    """What it is multiplied by on its way to the softmax."""
     fill: str | None = None
     """What `where` puts in a score's place. Without it, the mask is added."""
     keeps_if: bool = True
@@ -55,11 +55,11 @@ def attention(flow: Flow, op: Op) -> str | None:
     # Low finite scores tie with those of another mask, which minus infinity would not.
     floor = _HIDES if len(scores.masks) == 1 else -math.inf
     masks = [mask for mask in scores.masks if not _is_causal(flow, mask, shape, floor)]
-    if len(masks) > 1 and any(mask.fill for mask in masks):
-        return None
+    # A fill of minus infinity may as well be added. A finite one would cover the other masks.
+    replacing = [mask for mask in masks if mask.fill and number(flow, mask.fill) != -math.inf]
     is_causal = len(masks) < len(scores.masks)
-    if is_causal and masks and masks[0].fill and scores.masks[0] is masks[0]:
-        return None  # it would replace the scores that the causal mask has hidden
+    if replacing and (len(masks) > 1 or (is_causal and scores.masks[-1] is not masks[0])):
+        return None
     terms = [_drafted(flow, mask) for mask in masks]
     rank = flow.specs[keys].ndim
     k = flow.add("transpose", keys, axes=[*range(rank - 2), rank - 1, rank - 2])
@@ -69,7 +69,7 @@ def attention(flow: Flow, op: Op) -> str | None:
         functools.reduce(functools.partial(flow.add, "elementwise_add"), terms) if terms else None,
         scale=scores.factor * q_factor * k_factor,
         causal=is_causal,
-        mask_replaces=any(mask.fill for mask in masks),
+        mask_replaces=bool(replacing),
         zero_masked_rows=zero_masked_rows,
     )
 
@@ -112,6 +112,10 @@ def _products(flow: Flow, name: str, scores: _Scores, room: int) -> Iterator[tup
     if total := flow.source(name, "elementwise_add"):
         for inner, mask in both_ways(total):
             yield from _products(flow, inner, scores.behind(mask), room - 1)
+    if difference := flow.source(name, "elementwise_sub"):
+        inner, mask = difference.reads
+        negated = replace(scores, masks=(*scores.masks, _Mask(mask, -scores.factor)))
+        yield from _products(flow, inner, negated, room - 1)
     if where := flow.source(name, "where"):
         condition, chosen, otherwise = where.reads
         for inner, fill, keeps_if in (chosen, otherwise, True), (otherwise, chosen, False):
@@ -123,14 +127,17 @@ def _products(flow: Flow, name: str, scores: _Scores, room: int) -> Iterator[tup
 
 def _is_causal(flow: Flow, mask: _Mask, shape: tuple[int, ...], floor: float) -> bool:
     """Whether it hides the later keys from each query, and does nothing else."""
-    if flow.specs[mask.name].shape[-2:] != shape[-2:] or not is_constant(flow, mask.name):
+    spec = flow.specs[mask.name]
+    if not spec.size or spec.shape[-2:] != shape[-2:] or not is_constant(flow, mask.name):
         return False
     fill = mask.fill and number(flow, mask.fill)
     for rows, values in bands(flow, mask.name):
         if fill:
             values = np.where((values != 0) == mask.keeps_if, 0, fill)
         is_later = np.arange(shape[-1]) > np.array(rows)[:, None]
-        if not np.where(is_later, values <= floor / mask.factor, values == 0).all():
+        with np.errstate(over="ignore"):
+            values = values.astype(float) * mask.factor
+        if not np.where(is_later, values <= floor, values == 0).all():
             return False
     return True
 

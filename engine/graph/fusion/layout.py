@@ -1,10 +1,12 @@
-"""Ops that only move values, but would stand between the parts of a pattern or slow backward."""
+"""Ops that move or repeat values, and stand between the parts of a pattern or slow backward."""
 
 import itertools
 from collections import defaultdict
 
 from ..op import Op
 from .flow import Flow
+
+_CENTRING = "reduce_mean", "elementwise_sub"
 
 
 def without_copies(flow: Flow) -> None:
@@ -14,6 +16,20 @@ def without_copies(flow: Flow) -> None:
         if name not in flow.pinned and flow.specs[original] == flow.specs[name]:
             for reader in list(flow.readers[name]):
                 flow.redirect(reader, name, original)
+
+
+def without_repeats(flow: Flow) -> None:
+    """A variance that is spelt out takes the mean again, and centres the values again."""
+    seen: dict[object, str] = {}
+    for name in [op.writes[0] for op in flow.ops if flow.kind(op) in _CENTRING]:
+        op = flow.writer[name]
+        if name not in flow.pinned and op in flow.places:
+            axes = op.attrs.get("axes")
+            reduced = None if axes is None else flow.specs[op.reads[0]].axes(axes)
+            key = op.type, op.reads, reduced, flow.specs[name]
+            first = seen.setdefault(key, name)
+            for reader in list(flow.readers[name]) if first != name else ():
+                flow.redirect(reader, name, first)
 
 
 def join_slices(flow: Flow) -> None:

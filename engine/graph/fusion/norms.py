@@ -88,6 +88,14 @@ def softmax(flow: Flow, op: Op) -> str | None:
     return flow.add("softmax", x) if axis == _first_axis(flow, total) == -1 else None
 
 
+def unshifted_softmax(flow: Flow, op: Op) -> str | None:
+    """It takes the maximum off by itself."""
+    x, axis = (
+        _shifted_by(flow, op.reads[0], "reduce_max") if flow.kind(op) == "softmax" else ("", None)
+    )
+    return flow.add("softmax", x) if axis == -1 else None
+
+
 def cross_entropy(flow: Flow, op: Op) -> str | None:
     """Of the log-probabilities only one a row is read, so the rest need no memory."""
     picks = flow.kind(op) == "gather_elements"
@@ -101,4 +109,4 @@ def cross_entropy(flow: Flow, op: Op) -> str | None:
     return flow.add("reshape", flow.add("scale", losses, scale=-1.0), shape=list(index.shape))
 
 
-RULES = rms_norm, layer_norm, affine, softmax, cross_entropy
+RULES = rms_norm, layer_norm, affine, softmax, unshifted_softmax, cross_entropy

@@ -48,6 +48,9 @@ class Model:
         note = f"{self.path}: its {halves} values are widened to float32"
         return replace(network, notes=(note,)) if halves else network
 
+    def folded_parameters(self) -> list[str]:
+        return self._rule.folded([tensor.name for tensor in self._proto.graph.initializer])
+
     def writer(self) -> Writer:
         return Writer(self.path)
 

@@ -6,7 +6,7 @@ import onnx
 
 from ....kernels.arrays import Array
 
-_MASKING, _HALF_MASKING = 1e30, 65504
+_MASKING, _HALF_MASKING = 1e9, 65504
 """A tensor with values this large is an attention mask."""
 _SIGNATURE = "pkg.torch.export.ExportedProgram.graph_signature"
 _FOLDED_FROM = "pkg.onnxscript.optimizer.folded_from"
@@ -33,6 +33,12 @@ class ParameterRule:
             for p in entry.metadata_props
             if p.key == _FOLDED_FROM
         }
+
+    def folded(self, initializers: list[str]) -> list[str]:
+        """The module's parameters that are gone or, failing a list, what took their place."""
+        if self._listed is not None:
+            return [name for name in self._listed if name not in initializers]
+        return [name for name in initializers if self._is_pytorch and name.startswith("onnx::")]
 
     def is_learnt(self, name: str, value: Array, *, is_initializer: bool) -> bool:
         if value.dtype.kind != "f" or not value.size or not (is_initializer or name in self._own):

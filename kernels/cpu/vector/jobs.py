@@ -47,15 +47,13 @@ def parts(count: int, work: int) -> list[tuple[int, int]]:
 
 def run(jobs: Sequence[Job]) -> None:
     crew = _crew(os.getpid())
-    if len(jobs) == 1 or not crew.lock.acquire(blocking=False):
+    if len(jobs) == 1 or crew.lock.locked():
         for job in jobs:
             _lead(job.words, b"", 0)
         return
-    try:
+    with crew.lock:
         posts = [crew.post(worker, job) for worker, job in enumerate(jobs[1:], 1)]
         _lead(jobs[0].words, b"".join(posts), len(posts))
-    finally:
-        crew.lock.release()
 
 
 def run_rows(kernel: Callable[..., Job], *arrays: Any) -> None:

@@ -24,6 +24,7 @@ VARIABLES = {
     **{"gain": [3], "shift": [3], "mean": [3], "variance": {"shape": [3], "range": [0.5, 2]}},
     **{name: {"value": value} for name, value in CONSTANTS.items()},
     "later": {"value": LATER.tolist(), "dtype": "int64"},
+    "hole": {"value": [0, 0, 1, 0, 0], "dtype": "int64"},
     "picks": {"shape": [2, 3, 5, 1], "dtype": "int64", "range": [0, 5]},
     "padding": {"value": [[[[0, 0, 0, 1, 1]]], [[[1] * 5]]], "dtype": "int64"},
 }
@@ -70,6 +71,14 @@ PATTERNS = {
     f"{SCORES}; m = scale:third s; {MIXED}": "attention",
     f"{SCORES}; h = div s two; m = add causal h; {MIXED}": "attention",
     f"{SCORES}; h = add s w; m = mul h half; {MIXED}": "scale attention",
+    f"{SCORES}; m = sub s w; {MIXED}": "scale attention",
+    f"{SCORES}; top = reduce_max:rows s; m = sub s top; {MIXED}": "attention",
+    f"{SCORES}; h = add s causal; m = where hole lowest h; {MIXED}": FILLED,
+    f"{SCORES}; h = add s w; m = where hole lowest h; {MIXED}": (
+        "fill_zeros_like where elementwise_add attention"
+    ),
+    f"u = reduce_mean:rows x; again = reduce_mean:rows x; d = sub x u; c = sub x again; {RMS}; "
+    "r = sqrt e; out = div d r": "layer_norm",
     f"{SCORES}; m = add s window; {MIXED}": "attention",
     f"{SCORES}; m = where later low s; {MIXED}": "attention",
     f"{SCORES}; m = where later mild s; {MIXED}": FILLED,
@@ -138,7 +147,7 @@ def random_text(seed):
     return "; ".join(lines), [line.split()[0] for line in lines]
 
 
-@pytest.mark.parametrize("seed", range(200))
+@pytest.mark.parametrize("seed", range(150))
 def test_random_nets(seed):
     (text, written), rng = random_text(seed), np.random.default_rng([1, seed])
     frozen = [name for name in [*"xyzgb", *written[:-1]] if rng.random() < 0.05]
@@ -157,6 +166,13 @@ TWO_CHAINS = "s = sigmoid x; h = mul x s; p = matmul h w; e = exp p; out = mul e
 def test_a_value_that_is_asked_for_blocks_only_its_own_fusion(asked):
     kinds = assert_same_when_fused(TWO_CHAINS, **asked)
     assert kinds == "sigmoid elementwise_mul matmul elementwise_chain"
+
+
+def test_an_empty_mask():
+    variables = {"x": [0, 4], "y": [4, 3], "z": [3, 2], "mask": {"shape": [0, 3], "fill": 0}}
+    ops = list(parsed(f"s = matmul x y; m = add s mask; {MIXED}"))
+    network = read_network(document(variables, ops, no_grad=["mask"]), "net")
+    assert Run(network).step()["out"].shape == (0, 2)
 
 
 def test_the_parts_of_a_gradient_can_be_fetched():

@@ -66,9 +66,10 @@ def _contract(
         ordered = x.transpose(*(labels.index(c) for group in groups for c in group))
         return ordered.reshape(*(math.prod(sizes[c] for c in group) for group in groups))
 
+    stack = [[label] for label in batch]  # kept apart, or an attention would not be recognised
     left, right = (
-        matrices(a, of_a, (batch, rows, inner)),
-        matrices(b, of_b, (batch, inner, columns)),
+        matrices(a, of_a, (*stack, rows, inner)),
+        matrices(b, of_b, (*stack, inner, columns)),
     )
     labels = batch + rows + columns
     return left.op("matmul", right).reshape(*(sizes[c] for c in labels)), labels

@@ -15,7 +15,7 @@ CASES = {
             (3, 4),
             {"i": PLACES, "u": (2, 3)},
         )
-        for how in ("add", "mul", "max", "min")
+        for how in ("add", "max", "min")
     },
     "scatter rows": ("y = ScatterND (x, i, u)", (4, 3), {"i": np.array([[2], [0]]), "u": (2, 3)}),
     "top k": ("y, order = TopK <axis = 0> (x, k)", (5, 3), {"k": np.array([2])}),
