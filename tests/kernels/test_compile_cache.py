@@ -9,6 +9,7 @@ from numba.core.caching import IndexDataCacheFile
 
 from paddle_netop.kernels.cpu import cache
 from paddle_netop.kernels.cpu.jit import compiled
+from paddle_netop.kernels.cpu.vector import objects
 
 
 def halve(x):
@@ -63,3 +64,17 @@ def test_a_change_to_any_helper_makes_the_cache_stale(folder, monkeypatch):
     is_loaded()
     monkeypatch.setattr(cache, "_STAMP", cache._STAMP ^ 1)
     assert [is_loaded(), is_loaded()] == [False, True]
+
+
+@pytest.mark.parametrize("damage", [lambda _: b"", lambda b: b[:-1], flipped])
+def test_vector_code_is_kept_and_checked(tmp_path, monkeypatch, damage):
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(objects, "_SLOTS", 1)
+    first, second = b"1" * 300, b"2" * 300
+    assert objects.cached("a", lambda: first) == objects.cached("a", lambda: second) == first
+    (path,) = tmp_path.rglob("*.o")
+    path.write_bytes(damage(path.read_bytes()))
+    assert objects.cached("a", lambda: second) == second
+    assert objects.cached("another source in the same slot", lambda: first) == first
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(path))  # no folder can be made there
+    assert objects.cached("a", lambda: second) == second

@@ -1,7 +1,7 @@
 """Vector kernels: Python functions that run once, to write LLVM code for this processor.
 
 numba vectorises no `exp`, and keeps no tile of a product in registers. Here a kernel states its
-vectors, and compiles in hundredths of a second, so one can be generated for each chain of ops.
+vectors, and a loop compiles in 40 ms, so one can be generated for each chain of ops.
 A Python loop in a kernel is unrolled; `loop` and `lanes` are loops in the code that it writes.
 """
 

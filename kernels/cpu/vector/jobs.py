@@ -143,7 +143,7 @@ def _write_wait(mailbox: Any, recall: Any) -> None:
 def _built(write: Any, *types: Any) -> Any:
     with loading:
         write(*stage.begin(np.dtype("float32"), [INDEX] * len(types)))
-        engine = stage.finish()
+        engine = stage.finish(keep=False)  # it holds an address of this process
     function: Any = ctypes.CFUNCTYPE(None, *types)(engine.get_function_address("kernel"))
     function.engine = engine
     return function

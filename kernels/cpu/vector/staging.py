@@ -54,7 +54,7 @@ def _compiled(kernel: Callable[..., None], kinds: tuple[Any, ...], **constants: 
         kernel(
             *(kind and _argument(kind, words, k) for k, kind in enumerate(kinds, 1)), **constants
         )
-        engine = stage.finish()
+        engine = stage.finish(keep=True)
     layout = struct.Struct("q" + "".join(_CODES.get(kind, "q") for kind in kinds))
     return engine, engine.get_function_address("kernel"), layout
 

@@ -1,11 +1,14 @@
 """The processor that code is written for, and the function that is being written."""
 
+import functools
 import os
 from typing import Any
 
 import llvmlite.binding as llvm
 import numpy as np
 from llvmlite import ir
+
+from .objects import cached
 
 llvm.initialize_native_target()
 llvm.initialize_native_asmprinter()
@@ -47,20 +50,32 @@ class _Stage:
     def declared(self, name: str, kind: Any) -> Any:
         return self.module.globals.get(name) or ir.Function(self.module, kind, name)
 
-    def finish(self) -> Any:
-        """An engine that holds the machine code for as long as it lives."""
+    def finish(self, *, keep: bool) -> Any:
+        """An engine that holds the machine code while it lives. With `keep`, so does the disk."""
         self.builder.ret_void()
         target = llvm.Target.from_triple(llvm.get_process_triple())
         machine = target.create_target_machine(_NAME, _FEATURES, opt=2, jit=True)
-        module = llvm.parse_assembly(str(self.module))
-        module.triple, module.data_layout = machine.triple, str(machine.target_data)
-        tuning = llvm.create_pipeline_tuning_options(speed_level=1)
-        tuning.loop_unrolling = False
-        passes = llvm.create_pass_builder(machine, tuning)
-        passes.getModulePassManager().run(module, passes)
-        engine = llvm.create_mcjit_compiler(module, machine)
+        source = f"; {machine.triple} {_NAME} {_FEATURES} {llvm.llvm_version_info}\n{self.module}"
+        compile_it = functools.partial(_object_code, source, machine)
+        code = cached(source, compile_it) if keep else compile_it()
+        engine = llvm.create_mcjit_compiler(_parsed("", machine), machine)
+        engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         engine.finalize_object()
         return engine
+
+
+def _parsed(source: str, machine: Any) -> Any:
+    module = llvm.parse_assembly(source)
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    return module
+
+
+def _object_code(source: str, machine: Any) -> bytes:
+    module, tuning = _parsed(source, machine), llvm.create_pipeline_tuning_options(speed_level=1)
+    tuning.loop_unrolling = False
+    passes = llvm.create_pass_builder(machine, tuning)
+    passes.getModulePassManager().run(module, passes)
+    return bytes(machine.emit_object(module))
 
 
 stage = _Stage()
