@@ -44,12 +44,8 @@ class Trainer:
         self, sizing: Sizing, feed: Mapping[str, Fed], settings: Settings, optimizer: Optimizer
     ) -> None:
         self.network = network = sizing.network
-        self._sizing, self.settings, self.optimizer, self._fed = (
-            sizing,
-            settings,
-            optimizer,
-            set(feed),
-        )
+        self.settings, self.optimizer = settings, optimizer
+        self._sizing, self._fed = sizing, set(feed)
         self.notes = [*network.notes, *sizing.notes, *unused_notes(network, feed)]
         self.data = find_examples(sizing, feed, settings)
         self.batch = batch_size(network, self.data.axes, settings)

@@ -70,26 +70,35 @@ def _multiply(
         target, earlier = out.nth(number, 2), number - start if len(out.shape) == 2 else 0
         for columns in blocks(right.shape[1], _COLUMNS):
             for inner in blocks(right.shape[0], _DEPTH_BYTES // itemsize):
-                block = right[inner, columns]
-                for strip in blocks(block.shape[1], panel(tile)):
-                    if transposes[1]:
-                        transpose(
-                            block[:, strip].T, packed[strip.start // panel(tile), :, : panel(tile)]
-                        )
-                    else:
-                        copy(block[:, strip], packed[strip.start // panel(tile)])
+                _pack(right[inner, columns], packed, tile, transposes[1])
+                shift, before = bias and bias[columns], inner.start + earlier
                 for rows in blocks(left.shape[0], _HEIGHT):
                     band = left[rows, inner]
                     if transposes[0]:
                         transpose(band.T, band := turned[: band.shape[0], : band.shape[1]])
-                    for lines in blocks(band.shape[0], tile.rows):
-                        for strip in blocks(block.shape[1], panel(tile)):
-                            result = target[rows, columns][lines, strip]
-                            operands = band[lines], packed[strip.start // panel(tile)], result, tile
-                            with when(inner.start + earlier < 1):
-                                product(*operands, bias=bias and bias[columns][strip])
-                            with when(inner.start + earlier > 0):
-                                product(*operands, add=True)
+                    _by_tiles(band, packed, target[rows, columns], shift, before, tile)
+
+
+def _pack(block: Tensor, packed: Tensor, tile: Tile, is_transpose: bool) -> None:
+    for strip in blocks(block.shape[1], panel(tile)):
+        target = packed[strip.start // panel(tile), :, : panel(tile)]
+        if is_transpose:
+            transpose(block[:, strip].T, target)
+        else:
+            copy(block[:, strip], target)
+
+
+def _by_tiles(
+    band: Tensor, packed: Tensor, out: Tensor, bias: Tensor | None, before: Index, tile: Tile
+) -> None:
+    """It adds to `out` if any terms have come `before`."""
+    for lines in blocks(band.shape[0], tile.rows):
+        for strip in blocks(out.shape[1], panel(tile)):
+            operands = band[lines], packed[strip.start // panel(tile)], out[lines, strip], tile
+            with when(before < 1):
+                product(*operands, bias=bias and bias[strip])
+            with when(before > 0):
+                product(*operands, add=True)
 
 
 @functools.lru_cache(1024)
