@@ -1,6 +1,6 @@
 """Matrix products in blocks that stay in cache, as one job for each thread.
 
-They are a little faster than BLAS's at the sizes of a layer, and need no thread to be woken.
+They are about as fast as BLAS's at the sizes of a layer, and need no thread to be woken.
 """
 
 import functools
@@ -36,6 +36,8 @@ _DEPTH_BYTES, _COLUMNS = 2048, 256
 """The block of the right operand that is packed into panels, to be read from the second cache."""
 _WIDE_GAIN = 1.08
 """How much faster a wide tile is."""
+_PACKED_ROWS = 8
+"""The rows of that block that are packed together."""
 _HEIGHT = 96
 """The rows of the left operand that are turned at once, if it is a transpose."""
 
@@ -80,12 +82,14 @@ def _multiply(
 
 
 def _pack(block: Tensor, packed: Tensor, tile: Tile, is_transpose: bool) -> None:
-    for strip in blocks(block.shape[1], panel(tile)):
-        target = packed[strip.start // panel(tile), :, : panel(tile)]
-        if is_transpose:
-            transpose(block[:, strip].T, target)
-        else:
-            copy(block[:, strip], target)
+    """It reads along the rows in memory, which the processor then fetches ahead."""
+    if is_transpose:
+        for strip in blocks(block.shape[1], panel(tile)):
+            transpose(block[:, strip].T, packed[strip.start // panel(tile), :, : panel(tile)])
+        return
+    for rows in blocks(block.shape[0], _PACKED_ROWS):
+        for strip in blocks(block.shape[1], panel(tile)):
+            copy(block[rows, strip], packed[strip.start // panel(tile), rows])
 
 
 def _by_tiles(

@@ -171,8 +171,11 @@ def test_help_has_examples(cli, command):
 
 def test_small_work_imports_nothing_slow():
     script = (
-        "import sys; from paddle_netop.cli import gradcheck, run;"
-        "assert run.main(['mlp', '--backward']) == gradcheck.main(['op', 'prelu']) == 0;"
+        "import sys; from paddle_netop.cli import run;"
+        "assert run.main(['mlp', '--backward']) == 0;"
+        "assert 'paddle_netop.engine.check' not in sys.modules;"
+        "from paddle_netop.cli import gradcheck;"
+        "assert gradcheck.main(['op', 'prelu']) == 0;"
         "assert not {'numba', 'cupy', 'onnx', 'torch', 'jax'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script], check=True, capture_output=True)

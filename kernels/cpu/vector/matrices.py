@@ -87,8 +87,7 @@ def transposed(block: list[Vector]) -> list[Vector]:
 def transpose(source: Tensor, target: Tensor) -> None:
     """target = sourceᵀ. Where `target` is wider, its last vectors repeat the last row."""
     rows, columns = source.shape
-    for top in loop(0, target.shape[1], stage.lanes):
-        kept = first_lanes(target.shape[1] - top)
+    for top, kept in lanes(target.shape[1]):  # AMD's masked stores are slow, even if all is kept
         lines = [source[least(top + row, rows - 1)] for row in range(stage.lanes)]
         for left, rest in spans(columns, stage.lanes):
             mask = None if rest is None else first_lanes(rest)
