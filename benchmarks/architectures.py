@@ -1,7 +1,8 @@
 """Exports each architecture of zoo.py in three ways, and compares our results with PyTorch's.
 
 A cell is the worst relative error among the outputs and the gradients of the inputs and parameters.
-The dynamo exporter's optimiser folds some parameters, so there only those that it leaves count.
+The dynamo exporter's optimiser folds some parameters, so there only those that it leaves count:
+not one that is gone or changed, nor one that it copied for some of its uses, which a note names.
 """
 
 import contextlib
@@ -53,7 +54,10 @@ def worst_error(name, options, path):
     sources = {k: x for k, x in inputs.items() if x.requires_grad}
     for k, parameter in module.named_parameters():
         stored = network.variables[k].value if k in network.variables else None
-        if not options.get("optimize") or np.array_equal(stored, parameter.detach()):
+        is_split = any(repr(k) in note for note in network.notes)
+        if not options.get("optimize") or (
+            np.array_equal(stored, parameter.detach()) and not is_split
+        ):
             sources[k] = parameter
     expected = ys | {f"{k}@GRAD": x.grad for k, x in sources.items()}
     feed |= {k: Fed(dy.numpy()) for k, dy in dys.items()}

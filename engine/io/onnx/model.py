@@ -42,17 +42,25 @@ class Model:
         """Of `shapes` only the inputs count, and of `fed` only what the model stores."""
         sizes = input_shapes(self._inputs, shapes, batch, strict)
         network = convert_model(self._proto, self.path, self._rule, sizes, fed or {})
-        halves = " and ".join(
-            name for code, name in reader.HALVES.items() if code in set(self._types())
-        )
-        note = f"{self.path}: its {halves} values are widened to float32"
-        return replace(network, notes=(note,)) if halves else network
+        notes = tuple(f"{self.path}: {note}" for note in self._notes(network))
+        return replace(network, notes=notes) if notes else network
 
     def folded_parameters(self) -> list[str]:
         return self._rule.folded([tensor.name for tensor in self._proto.graph.initializer])
 
     def writer(self) -> Writer:
         return Writer(self.path)
+
+    def _notes(self, network: Network) -> Iterator[str]:
+        types = set(self._types())
+        if halves := " and ".join(name for code, name in reader.HALVES.items() if code in types):
+            yield f"its {halves} values are widened to float32"
+        frozen = network.frozen
+        for name in self._rule.split([name for name in network.variables if name not in frozen]):
+            yield (
+                f"the exporter copied {name!r} for some of its uses, so it gets only part of its "
+                "gradient; export with optimize=False"
+            )
 
     def _types(self) -> Iterator[int]:
         graph = self._proto.graph

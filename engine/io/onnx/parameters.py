@@ -40,6 +40,11 @@ class ParameterRule:
             return [name for name in self._listed if name not in initializers]
         return [name for name in initializers if self._is_pytorch and name.startswith("onnx::")]
 
+    def split(self, learnt: list[str]) -> list[str]:
+        """The parameters that were folded into another in only some of their uses."""
+        copied = {origin for name in learnt for origin in {*self._origins.get(name, ())} - {name}}
+        return [name for name in learnt if name in copied]
+
     def is_learnt(self, name: str, value: Array, *, is_initializer: bool) -> bool:
         if value.dtype.kind != "f" or not value.size or not (is_initializer or name in self._own):
             return False

@@ -84,6 +84,17 @@ def test_parameters_that_an_exporter_merged_are_apart_again(tmp_path):
     assert (results["a@GRAD"].tolist(), results["b@GRAD"].tolist()) == ([1, 2, 3], [1, 1, 1])
 
 
+@pytest.mark.parametrize(("origin", "is_split"), [("w", True), ("table", False)])
+def test_a_parameter_that_an_exporter_copied_for_some_uses_is_noted(
+    origin, is_split, cli, tmp_path
+):
+    proto = model("g (float[3] x) => (y) { h = Mul (x, w)  y = Add (h, val_1) }", val_1=ROW, w=ROW)
+    path = saved(with_signature(proto, [origin]), tmp_path)
+    for command in "paddle-run", "paddle-backward", "paddle-gradcheck net":
+        outcome = cli(command, path)
+        assert (outcome.status, "the exporter copied 'w'" in outcome.err) == (0, is_split)
+
+
 @pytest.mark.parametrize("kind", ["float16", "bfloat16"])
 def test_half_precision_is_widened_with_a_note(kind, cli, tmp_path):
     weights = np.array([0.1, 3, 7], getattr(ml_dtypes, kind, kind))
