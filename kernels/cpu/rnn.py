@@ -22,6 +22,7 @@ from .vector import (
     Index,
     Size,
     Tensor,
+    Tile,
     blocks,
     copy,
     fill,
@@ -51,7 +52,7 @@ def _states_before(step: Index, initial: Tensor, ys: Tensor, states: Tensor) -> 
 
 @staged
 def _forward(
-    x: Tensor, w: Tensor, initial: Tensor, bias: Tensor | None, *rest: Any, cell: str
+    x: Tensor, w: Tensor, initial: Tensor, bias: Tensor | None, *rest: Any, cell: str, tile: Tile
 ) -> None:
     ys, gates, packed, states, recalled = rest
     kind, (steps, batch, _), width = CELLS[cell], x.shape, w.shape[1]
@@ -60,7 +61,7 @@ def _forward(
     for t in loop(0, steps):
         _states_before(t, initial, ys, states)
         for number, columns in _panels(w.shape[0]):
-            product(states[0], packed[number], recalled[:, columns])
+            product(states[0], packed[number], recalled[:, columns], tile)
         for row in loop(0, batch):
             for at, mask in lanes(width):
                 places = [(k * width + at, mask) for k in range(kind.gates)]
@@ -74,7 +75,9 @@ def _forward(
 
 
 @staged
-def _backward(w: Tensor, initial: Tensor, ys: Tensor, gates: Tensor, *rest: Any, cell: str) -> None:
+def _backward(
+    w: Tensor, initial: Tensor, ys: Tensor, gates: Tensor, *rest: Any, cell: str, tile: Tile
+) -> None:
     dys, dx, drecalled, dstates, packed, states = rest
     kind, (_, steps, batch, width) = CELLS[cell], ys.shape
     for number, columns in _panels(width):
@@ -100,12 +103,17 @@ def _backward(w: Tensor, initial: Tensor, ys: Tensor, gates: Tensor, *rest: Any,
                 for k, value in enumerate(dbefore):
                     dstates[k, row].store(at, value, mask)
         for number, columns in _panels(width):
-            product(drecalled[t], packed[number], dstates[0, :, columns], add=True)
+            product(drecalled[t], packed[number], dstates[0, :, columns], tile, add=True)
 
 
 def _packed_shape(w: Array, depth: int, width: int) -> tuple[int, ...]:
     columns = NARROW.columns(w.dtype)
     return math.ceil(width / columns), depth, columns
+
+
+def _tile_for(rows: int) -> Tile:
+    """As few tiles as will do, and no higher than need be: a thread often has only a few rows."""
+    return NARROW._replace(rows=math.ceil(rows / math.ceil(rows / NARROW.rows)))
 
 
 def _work(w: Array, ys: Array) -> int:
@@ -126,8 +134,8 @@ def packed_rnn(
     for part, (start, stop) in enumerate(parts(x.shape[1], _work(w, ys))):
         rows, shape = slice(start, stop), _packed_shape(w, *w.shape[::-1])
         space = scratch(w, shape, initial[:, rows].shape, (stop - start, len(w)), part=part)
-        outputs = ys[:, :, rows], gates[:, rows]
-        jobs.append(_forward(x[:, rows], w, initial[:, rows], bias, *outputs, *space, cell=cell))
+        given, outputs = (x[:, rows], w, initial[:, rows], bias), (ys[:, :, rows], gates[:, rows])
+        jobs.append(_forward(*given, *outputs, *space, cell=cell, tile=_tile_for(stop - start)))
     run(jobs)
 
 
@@ -146,7 +154,7 @@ def packed_rnn_grad(
         space = scratch(w, _packed_shape(w, *w.shape), initial[:, rows].shape, part=part)
         given = initial[:, rows], ys[:, :, rows], gates[:, rows], dys[:, :, rows]
         outputs = (gradient[:, rows] for gradient in (dx, drecalled, dinitial))
-        jobs.append(_backward(w, *given, *outputs, *space, cell=cell))
+        jobs.append(_backward(w, *given, *outputs, *space, cell=cell, tile=_tile_for(stop - start)))
     run(jobs)
     if dw is not None:
         hidden = np.concatenate([initial[:1], ys[0, :-1]]).reshape(-1, width)

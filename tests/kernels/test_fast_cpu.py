@@ -86,12 +86,13 @@ LARGE = {
     ],
     "rnn": [
         Sample(
-            (7, 19, gates * 37),
+            (7, batch, gates * 37),
             uniform((gates * 37, 37), -0.2, 0.2),
-            (n, 19, 37),
+            (n, batch, 37),
             (gates * 37,),
             cell=cell,
         )
+        for batch in (19, 1, 7)  # each has another height of tile
         for cell, gates, n in [("lstm", 4, 2), ("gru", 3, 1)]
     ],
     "softmax_with_cross_entropy": [Sample(uniform((41, 1301), -30, 30), ids((41, 1), 1301))],
