@@ -60,7 +60,8 @@ class Program:
             spec = self.inputs[name]
             if value.shape != spec.shape:
                 raise InputError(f"{name!r} must have shape {spec}, not {list(value.shape)}")
-            self._validate_ids(name, value)
+            if name in self._legal:
+                _validate_ids(name, value, self._legal[name])
             self.scope[name] = self.context.device.xp.asarray(value, spec.dtype)
 
     def run(self) -> dict[str, Array]:
@@ -93,8 +94,9 @@ class Program:
         return buffers
 
     def _step(self, call: Call, releases: list[str]) -> Callable[[], object]:
+        """It must not hold `self`: in a cycle, the buffers would outlive the program's last use."""
         run, scope = call.bind(self.scope), self.scope
-        computed_ids = [name for name in call.op.writes if name in self._legal]
+        computed_ids = [(name, self._legal[name]) for name in call.op.writes if name in self._legal]
         # An output that nothing reads waits for the next step, so that `trace` can show it.
         releases = [name for name in releases if name not in call.op.writes]
         if not releases and not computed_ids:
@@ -102,22 +104,23 @@ class Program:
 
         def step() -> None:
             run()
-            for name in computed_ids:
-                self._validate_ids(name, scope[name])
+            for name, legal in computed_ids:
+                _validate_ids(name, scope[name], legal)
             for name in releases:
                 scope[name] = None
 
         return step
 
-    def _validate_ids(self, name: str, ids: Array) -> None:
-        if name not in self._legal or ids.size == 0:
-            return
-        extremes = int(ids.min()), int(ids.max())
-        for legal, op in self._legal[name].items():
-            for value in extremes:
-                if value not in legal:
-                    index = [int(i) for i in module_of(ids).argwhere(ids == value)[0]]
-                    raise InputError(
-                        f"{op}: {name!r} holds {value} at {index}, "
-                        f"outside the range {legal.start} to {legal.stop - 1}"
-                    )
+
+def _validate_ids(name: str, ids: Array, readers: Mapping[range, Op]) -> None:
+    if ids.size == 0:
+        return
+    extremes = int(ids.min()), int(ids.max())
+    for legal, op in readers.items():
+        for value in extremes:
+            if value not in legal:
+                index = [int(i) for i in module_of(ids).argwhere(ids == value)[0]]
+                raise InputError(
+                    f"{op}: {name!r} holds {value} at {index}, "
+                    f"outside the range {legal.start} to {legal.stop - 1}"
+                )

@@ -7,6 +7,7 @@ import os
 import pkgutil
 import signal
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from importlib import import_module
@@ -16,11 +17,12 @@ import pytest
 from support import op, sample_network
 
 from paddle_netop import kernels
-from paddle_netop.engine import NetOp, backward, create_op, run
+from paddle_netop.engine import NetOp, backward, create_op, load_network, run
 from paddle_netop.engine.check.operators.samples import samples_of
 from paddle_netop.engine.graph.collector import collector_paused
 from paddle_netop.engine.runtime.executor import Program
 from paddle_netop.engine.runtime.feed import settle_inputs
+from paddle_netop.engine.runtime.runner import Run
 from paddle_netop.kernels import operator, registry
 from paddle_netop.kernels.concurrency import cached_property
 from paddle_netop.kernels.cpu import jit, threads
@@ -190,3 +192,13 @@ def test_every_cache_of_the_kernels_is_bounded():
         if isinstance(value, type(functools.cache(len))) and value.cache_info().maxsize is None
     }
     assert sizes.keys() == finite
+
+
+@pytest.mark.parametrize("net", ["mlp", "lenet"])
+def test_a_programs_buffers_are_freed_without_the_cycle_collector(net):
+    with collector_paused():
+        finished = Run(load_network(net).with_backward())
+        finished.step()
+        program = weakref.ref(finished.program)
+        del finished
+        assert program() is None
