@@ -19,8 +19,8 @@ from .vector import (
     Tensor,
     Tile,
     blocks,
-    copy,
     loop,
+    pack,
     panel,
     parts,
     product,
@@ -36,8 +36,6 @@ _DEPTH_BYTES, _COLUMNS = 2048, 256
 """The block of the right operand that is packed into panels, to be read from the second cache."""
 _WIDE_GAIN = 1.08
 """How much faster a wide tile is."""
-_PACKED_ROWS = 8
-"""The rows of that block that are packed together."""
 _HEIGHT = 96
 """The rows of the left operand that are turned at once, if it is a transpose."""
 
@@ -72,24 +70,13 @@ def _multiply(
         target, earlier = out.nth(number, 2), number - start if len(out.shape) == 2 else 0
         for columns in blocks(right.shape[1], _COLUMNS):
             for inner in blocks(right.shape[0], _DEPTH_BYTES // itemsize):
-                _pack(right[inner, columns], packed, tile, transposes[1])
+                pack(right[inner, columns], packed, tile, is_transpose=transposes[1])
                 shift, before = bias and bias[columns], inner.start + earlier
                 for rows in blocks(left.shape[0], _HEIGHT):
                     band = left[rows, inner]
                     if transposes[0]:
                         transpose(band.T, band := turned[: band.shape[0], : band.shape[1]])
                     _by_tiles(band, packed, target[rows, columns], shift, before, tile)
-
-
-def _pack(block: Tensor, packed: Tensor, tile: Tile, is_transpose: bool) -> None:
-    """It reads along the rows in memory, which the processor then fetches ahead."""
-    if is_transpose:
-        for strip in blocks(block.shape[1], panel(tile)):
-            transpose(block[:, strip].T, packed[strip.start // panel(tile), :, : panel(tile)])
-        return
-    for rows in blocks(block.shape[0], _PACKED_ROWS):
-        for strip in blocks(block.shape[1], panel(tile)):
-            copy(block[rows, strip], packed[strip.start // panel(tile), rows])
 
 
 def _by_tiles(

@@ -28,12 +28,12 @@ from .vector import (
     fill,
     lanes,
     loop,
+    pack,
     panel,
     parts,
     product,
     run,
     staged,
-    transpose,
     when,
 )
 
@@ -56,8 +56,7 @@ def _forward(
 ) -> None:
     ys, gates, packed, states, recalled = rest
     kind, (steps, batch, _), width = CELLS[cell], x.shape, w.shape[1]
-    for number, columns in _panels(w.shape[0]):
-        transpose(w[columns], packed[number])
+    pack(w.T, packed, tile, is_transpose=True)
     for t in loop(0, steps):
         _states_before(t, initial, ys, states)
         for number, columns in _panels(w.shape[0]):
@@ -80,8 +79,7 @@ def _backward(
 ) -> None:
     dys, dx, drecalled, dstates, packed, states = rest
     kind, (_, steps, batch, width) = CELLS[cell], ys.shape
-    for number, columns in _panels(width):
-        copy(w[:, columns], packed[number])
+    pack(w, packed, tile, is_transpose=False)
     for k in range(kind.states):
         fill(dstates[k], 0)
     for done in loop(0, steps):

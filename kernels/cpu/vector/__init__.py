@@ -8,7 +8,7 @@ A Python loop in a kernel is unrolled; `loop` and `lanes` are loops in the code 
 from .control import Cell, blocks, lanes, larger, largest, loop, total, when
 from .functions import exp_below_zero, log1p
 from .jobs import parts, run, run_rows
-from .matrices import NARROW, WIDE, Tile, copy, fill, panel, product, transpose, width
+from .matrices import NARROW, WIDE, Tile, copy, fill, pack, panel, product, transpose, width
 from .staging import staged
 from .target import lane_count
 from .tensors import Tensor
@@ -36,6 +36,7 @@ __all__ = [
     "least",
     "log1p",
     "loop",
+    "pack",
     "panel",
     "parts",
     "product",

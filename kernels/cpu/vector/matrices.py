@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from .control import Cell, lanes, loop, spans, when
+from .control import Cell, blocks, lanes, loop, spans, when
 from .target import REGISTERS, lane_count, stage
 from .tensors import Tensor
 from .values import Size, Vector, first_lanes, index, least
@@ -24,6 +24,8 @@ class Tile(NamedTuple):
 NARROW = Tile(8 if REGISTERS == 32 else 6, 2)
 WIDE = Tile(6, 4) if REGISTERS == 32 else NARROW
 """It loads less for each multiplication, but a thin product leaves more of it empty."""
+_PACKED_ROWS = 8
+"""The rows that go into every panel before the next ones are read."""
 
 
 class Matrix(Protocol):
@@ -100,6 +102,18 @@ def copy(source: Tensor, target: Tensor) -> None:
     for row in loop(0, source.shape[0]):
         for start, mask in lanes(source.shape[1]):
             target[row].store(start, source[row].load(start, mask), mask)
+
+
+def pack(matrix: Tensor, packed: Tensor, shape: Tile, *, is_transpose: bool) -> None:
+    """Into panels, for `product`. It reads along the rows in memory, which are fetched ahead."""
+    columns = panel(shape)
+    if is_transpose:
+        for strip in blocks(matrix.shape[1], columns):
+            transpose(matrix[:, strip].T, packed[strip.start // columns, :, :columns])
+        return
+    for rows in blocks(matrix.shape[0], _PACKED_ROWS):
+        for strip in blocks(matrix.shape[1], columns):
+            copy(matrix[rows, strip], packed[strip.start // columns, rows])
 
 
 def fill(target: Tensor, value: Vector | float) -> None:
