@@ -3,6 +3,7 @@
 import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 
 from .spelling import Vocabulary
@@ -29,6 +30,7 @@ class UserCodeError(Exception):
         return "".join(trace.format())
 
 
+@cache
 def is_ours(filename: str) -> bool:
     return any(map(Path(filename).is_relative_to, _OUR_FOLDERS))
 

@@ -3,6 +3,7 @@
 import functools
 import importlib
 import importlib.util
+import os
 import pkgutil
 import sys
 from collections.abc import Callable, Sequence
@@ -121,10 +122,12 @@ def fast_kernels(declared: Operator, device: str) -> list[Kernel]:
     """The operator's variants for a device, best first.
 
     Those of `ops/NAME.py` are in `cpu/NAME.py` and `cuda/NAME.py`, which load only here,
-    because importing numba takes longer than a small run.
+    because importing numba takes longer than a small run. With numba's switch for debugging they
+    cannot be compiled, and the plain ones serve.
     """
     package, _, family = declared.plain.function.__module__.rpartition(".")
-    if package == _BUILT_IN:
+    compiles = device != "cpu" or os.environ.get("NUMBA_DISABLE_JIT", "") in ("", "0")
+    if package == _BUILT_IN and compiles:
         _import_if_present(f"{_FAST_PACKAGES[device]}.{family}")
     return [kernel for kernel in declared.variants if kernel.device == device]
 

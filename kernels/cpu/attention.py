@@ -78,7 +78,7 @@ class _Panel:
                 self.weights[key].store(at, score)
                 top.value = larger(top.value, score)
             shift = top.value
-            if self.masking.zero_masked_rows:
+            if causal and not mask:
                 shift = where(shift == -math.inf, 0, shift)
             for key in loop(0, count):
                 term = exp_below_zero(self.weights[key].load(at) - shift)
@@ -86,10 +86,13 @@ class _Panel:
                 total.value += term
             inverse = where(total.value == 0, 0, 1 / total.value)
             for key in loop(0, count):
-                self.weights[key].store(at, self.weights[key].load(at) * inverse)
+                weight = self.weights[key].load(at) * inverse
+                if self.masking.zero_masked_rows:
+                    weight = where(weight != weight, 0, weight)
+                self.weights[key].store(at, weight)
         return count
 
-    def differentiate(self, count: Size, is_masked: bool, scale: Vector) -> None:
+    def differentiate(self, count: Size, first: Index, is_masked: bool, scale: Vector) -> None:
         """Turn `dweights` into the gradient of the unscaled scores."""
         for at, _ in lanes(panel()):
             overlap = Cell()
@@ -98,8 +101,12 @@ class _Panel:
             for key in loop(0, count):
                 excess = self.dweights[key].load(at) - overlap.value
                 dscore = self.weights[key].load(at) * excess * scale
-                if is_masked and self.masking.mask_replaces:
-                    dscore = where(self.mask[key].load(at) != 0, 0, dscore)
+                if is_masked:
+                    mask = self.mask[key].load(at)
+                    counts = mask == 0 if self.masking.mask_replaces else mask > -math.inf
+                    dscore = where(counts, dscore, 0)
+                if self.masking.causal:
+                    dscore = where(first_lanes(key - first - at), 0, dscore)
                 self.dweights[key].store(at, dscore)
 
 
@@ -144,7 +151,7 @@ def _backward(
                 product(work.weights[:count, :height], given, dv.nth(head, 2), add=True)
             transpose(given, work.outputs)
             product(work.values[:count], work.outputs, work.dweights)
-            work.differentiate(count, bool(mask), scale)
+            work.differentiate(count, first, bool(mask), scale)
             if dk:
                 product(work.dweights[:count, :height], queries, dk.nth(head, 2), add=True)
             if dq:

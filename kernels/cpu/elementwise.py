@@ -10,7 +10,21 @@ import numpy as np
 
 from ..arrays import Array
 from ..spec import Shape, Spec
-from .vector import Cell, Index, Tensor, lanes, least, loop, parts, run, staged, where
+from ..sums import SHORT
+from .vector import (
+    Cell,
+    Index,
+    Tensor,
+    accumulate,
+    compensated,
+    lanes,
+    least,
+    loop,
+    parts,
+    run,
+    staged,
+    where,
+)
 
 Formula = Callable[..., Sequence[Any]]
 """From a vector of each input to one for each output."""
@@ -45,11 +59,13 @@ def evaluate(
         assert max(layout.scattered) < len(inputs)
         return evaluate(formula, inputs, outputs, **attrs)
     sums = [k for k in range(len(inputs), len(arrays)) if arrays[k].size != layout.size]
+    long_sums = [k for k in sums if layout.size > SHORT * arrays[k].size]
     constants = {
         "formula": formula,
         "attrs": tuple(attrs.items()),
         "wanted": tuple(y is not None for y in outputs),
         "sums": tuple(sums),
+        "long_sums": tuple(long_sums),
         "steps": layout.steps,
         "ndim": layout.table.shape[1],
     }
@@ -60,12 +76,19 @@ def evaluate(
         for k in sums:
             own[k] = np.empty_like(arrays[k]) if start else arrays[k]
             own[k].fill(0)
+        own += (_zeros_laid_out_as(own[k]) for k in long_sums)
         jobs.append(_loop(start, stop, *own, layout.table, **constants))
         others += [(arrays[k], own[k]) for k in sums if start]
     run(jobs)
     for total, part in others:
         total += part
     return None
+
+
+def _zeros_laid_out_as(x: Array) -> Array:
+    """So that the loop can step through it by the same strides."""
+    reach = sum((size - 1) * stride for size, stride in zip(x.shape, x.strides)) + x.itemsize
+    return np.ndarray(x.shape, x.dtype, np.zeros(reach, np.uint8), strides=x.strides)
 
 
 def copy(source: Array, target: Array) -> None:
@@ -118,20 +141,23 @@ def _loop(
     attrs: Any,
     wanted: tuple[bool, ...],
     sums: tuple[int, ...],
+    long_sums: tuple[int, ...],
     steps: tuple[int, ...],
     ndim: int,
 ) -> None:
+    """The arguments are the inputs, the outputs, each long sum's rounding errors, and the table."""
     *arrays, table = arguments
-    shape, inputs = tuple(table[0, axis] for axis in range(ndim)), len(arrays) - sum(wanted)
+    shape, inputs = tuple(table[0, axis] for axis in range(ndim)), len(steps) - sum(wanted)
     arrays = [
-        replace(x, shape=shape, strides=(*(table[k, axis] for axis in range(ndim - 1)), step))
-        for k, (x, step) in enumerate(zip(arrays, steps), 1)
+        replace(x, shape=shape, strides=(*(table[k + 1, at] for at in range(ndim - 1)), steps[k]))
+        for k, x in zip([*range(len(steps)), *long_sums], arrays)
     ]
     width = shape[-1]
     pieces = (width + _PIECE - 1) // _PIECE
     for piece in loop(start, stop):
         first = piece % pieces * _PIECE
         rows = [x.nth(piece // pieces, 1)[first:] for x in arrays]
+        excess = dict(zip(long_sums, rows[len(steps) :]))
         totals = {k: Cell() for k in sums if not steps[k]}
         # LLVM cannot know that no store changes these, and would compute with them at every turn.
         fixed = {k: rows[k][0] for k in range(inputs) if not steps[k]}
@@ -141,7 +167,13 @@ def _loop(
             for k, y in enumerate(results, inputs):
                 if k in totals:
                     totals[k].value += y if mask is None else where(mask, y, 0)
+                elif k in excess:
+                    accumulate(rows[k], excess[k], at, y, mask)
                 else:
                     (rows[k].add if k in sums else rows[k].store)(at, y, mask)
         for k, cell in totals.items():
-            rows[k][0] = rows[k][0] + cell.value.across(np.add)
+            term = cell.value.across(np.add)
+            if k in excess:
+                rows[k][0], excess[k][0] = compensated(rows[k][0], excess[k][0], term)
+            else:
+                rows[k][0] = rows[k][0] + term

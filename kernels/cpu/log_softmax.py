@@ -32,7 +32,7 @@ def log_sum(x: Tensor, top: Any) -> Any:
         value = x.load(at, mask)
         is_top = value == top if mask is None else (value == top) & mask
         maxima.value += where(is_top, 1, 0)
-        return where(is_top, 0, exp_below_zero(value - top))
+        return where(is_top, value - top, exp_below_zero(value - top))
 
     rest = total(x.shape[0], smaller)
     return log1p(rest + (maxima.value.across(np.add) - 1))

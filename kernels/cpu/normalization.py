@@ -11,7 +11,20 @@ from ..arrays import Array
 from ..ops.normalization import batch_norm, by_channel, layer_norm, rms_norm
 from ..spec import Spec
 from .elementwise import evaluate, has_values, same
-from .vector import Index, Mask, Tensor, Vector, lanes, loop, parts, run, staged, total, vector
+from .vector import (
+    Index,
+    Mask,
+    Tensor,
+    Vector,
+    accumulate,
+    lanes,
+    loop,
+    parts,
+    run,
+    staged,
+    total,
+    vector,
+)
 
 Load = Callable[[Index, Mask], Any]
 
@@ -60,7 +73,7 @@ def _backward(
     *,
     centred: bool,
 ) -> None:
-    """`sums` gathers the gradients of the scale and the bias."""
+    """`sums` gathers the gradients of the scale and the bias, and then their rounding errors."""
 
     def one_row(x: Tensor, dy: Tensor, dx: Tensor | None) -> None:
         def dnormal(at: Index, mask: Mask) -> Any:
@@ -70,8 +83,8 @@ def _backward(
         offset = _mean(x, dnormal) if centred else 0
         slope = _mean(x, lambda *at: dnormal(*at) * normal(*at))
         for at, mask in lanes(x.shape[0]):
-            sums[0].add(at, dy.load(at, mask) * normal(at, mask), mask)
-            sums[1].add(at, dy.load(at, mask), mask)
+            accumulate(sums[0], sums[2], at, dy.load(at, mask) * normal(at, mask), mask)
+            accumulate(sums[1], sums[3], at, dy.load(at, mask), mask)
             if dx:
                 dx.store(
                     at, (dnormal(at, mask) - offset - normal(at, mask) * slope) * inverse, mask
@@ -100,7 +113,7 @@ def _differentiate(
     width, centred = math.prod(x.shape[axis:]), len(out) == 3  # only layer norm has a bias
     (x, dy, dx), (scale,) = _shaped((-1, width), x, dy, out[0]), _shaped((width,), scale)
     spans = parts(len(x), 3 * x.size)
-    sums = np.zeros((len(spans), 2, width), x.dtype)
+    sums = np.zeros((len(spans), 4, width), x.dtype)
     kernel = functools.partial(_backward, x, scale, dy, dx, centred=centred)
     run([kernel(own, float(epsilon), *span) for own, span in zip(sums, spans)])
     for target, summed in zip(out[1:], sums.sum(0)):

@@ -7,16 +7,16 @@
 template <Index RUN, class Term> __device__ void sum_by_channel(Index terms, Out sums, Term term) {
   constexpr Index WORKERS = THREADS / LANES;
   Index channel = blockIdx.x * LANES + threadIdx.x % LANES;
-  T sum = 0;
+  Sum own;
   if (channel < CHANNELS) {
     Index worker = blockIdx.y * WORKERS + threadIdx.x / LANES;
 #pragma unroll 4
     for (Index k = worker; k < terms; k += gridDim.y * WORKERS) {
       Index outer = k, inner = peel<RUN>(outer);
-      sum += term((outer * CHANNELS + channel) * RUN + inner, outer, channel);
+      own.add(term((outer * CHANNELS + channel) * RUN + inner, outer, channel));
     }
   }
-  sum = combine<LANES, THREADS>(sum, plus);
+  T sum = combine<LANES, THREADS>(own.total, plus);
   if (threadIdx.x < LANES && channel < CHANNELS) sums[blockIdx.y * CHANNELS + channel] = sum;
 }
 

@@ -14,6 +14,17 @@ __device__ inline Index greater(Index a, Index b) { return a > b ? a : b; }
 __device__ inline T plus(T a, T b) { return a + b; }
 __device__ inline T maximum(T a, T b) { return a > b || a != a ? a : b; }  // keeps a NaN
 
+// Kahan's sum, for a thread that may add thousands of terms.
+struct Sum {
+  T total = 0, excess = 0;
+
+  __device__ void add(T term) {
+    T corrected = term - excess, grown = total + corrected;
+    excess = grown - grown == 0 ? (grown - total) - corrected : 0;  // not of an infinity
+    total = grown;
+  }
+};
+
 // Takes the last coordinate off a flat index. 32-bit division is much the cheaper.
 template <Index SIZE> __device__ inline Index peel(Index& flat) {
   Index whole = flat;

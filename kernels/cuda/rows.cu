@@ -17,9 +17,9 @@ struct Row {
   }
 
   template <class Term> __device__ T sum(Term term) const {
-    T total = 0;
-    each([&](Index i) { total += term(i); });
-    return combine<1, TEAM>(total, plus);
+    Sum own;
+    each([&](Index i) { own.add(term(i)); });
+    return combine<1, TEAM>(own.total, plus);
   }
 
   __device__ T largest(In x) const {

@@ -31,10 +31,13 @@ KERNEL sequence_pool(Out y, In x, Ids offsets) {
   T result = KIND == MAX ? LOWEST : 0;
   if (KIND == FIRST || KIND == LAST) {
     if (c.filled) result = x[c.at(c.chosen_end())];
+  } else if (KIND == MAX) {
+    c.each([&](Index row) { result = maximum(result, x[c.at(row)]); });
+    result = combine<LANES, THREADS>(result, maximum);
   } else {
-    auto join = [](T a, T b) { return KIND == MAX ? maximum(a, b) : a + b; };
-    c.each([&](Index row) { result = join(result, x[c.at(row)]); });
-    result = combine<LANES, THREADS>(result, join);
+    Sum own;
+    c.each([&](Index row) { own.add(x[c.at(row)]); });
+    result = combine<LANES, THREADS>(own.total, plus);
   }
   if (threadIdx.x < LANES && c.column < WIDTH)
     y[c.pooled] = !c.filled ? 0 : KIND == AVERAGE ? result / T(c.end - c.first) : result;

@@ -18,6 +18,7 @@ _FORMS: dict[Callable[..., Any], str] = {
     np.divide: "{} / {}",
     np.negative: "-{}",
     np.less: "{} < {}",
+    np.less_equal: "{} <= {}",
     np.greater: "{} > {}",
     np.greater_equal: "{} >= {}",
     np.bitwise_and: "{} && {}",
@@ -29,6 +30,7 @@ _FORMS: dict[Callable[..., Any], str] = {
     np.sqrt: "sqrt({})",
     np.exp: "exp({})",
     np.log: "log({})",
+    np.log1p: "log1p({})",
     np.tanh: "tanh({})",
     Symbol.erf: "erf({})",
 }

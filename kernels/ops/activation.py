@@ -1,6 +1,7 @@
 """Activations without parameters. Their gradients need only the output."""
 
 from .. import Array, ArrayModule, Sample, Slot, Spec, operator, require, tied, uniform
+from ..sums import sum_over
 
 _X = [Slot("X", grad_needs="nothing")]
 _OUT = [Slot("Out", grad_needs="value")]
@@ -46,7 +47,7 @@ def relu_grad(y: Array, dy: Array, *, xp: ArrayModule) -> Array:
 
 def softmax_of(x: Array, xp: ArrayModule) -> Array:
     exponentials = xp.exp(x - x.max(-1, keepdims=True))
-    return exponentials / exponentials.sum(-1, keepdims=True)
+    return exponentials / sum_over(exponentials, -1, keepdims=True)
 
 
 @operator(_X, _OUT, samples=_SAMPLES)
@@ -63,4 +64,4 @@ def softmax_shape(x: Spec) -> Spec:
 
 @softmax.backward
 def softmax_grad(y: Array, dy: Array) -> Array:
-    return y * (dy - (y * dy).sum(-1, keepdims=True))
+    return y * (dy - sum_over(y * dy, -1, keepdims=True))

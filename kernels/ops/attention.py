@@ -29,15 +29,23 @@ class Masking:
             return xp.where(mask != 0, mask, scores)
         return xp.where(mask == -math.inf, mask, scores + mask)
 
+    def hiding(self, x: Array, fill: float, mask: Array, first: int, xp: ArrayModule) -> Array:
+        """`x`, which is like the scores, with `fill` wherever a query does not see a key."""
+        if mask is not None:
+            x = xp.where(mask > -math.inf, x, fill)
+        if self.causal:
+            queries, keys = x.shape[-2:]
+            x = xp.where(xp.arange(keys) > xp.arange(first, first + queries)[:, None], fill, x)
+        return x
+
     def weights(self, scores: Array, mask: Array | None, first: int, xp: ArrayModule) -> Array:
         if mask is not None:
             scores = self.applied(scores, mask, xp)
-        if self.causal:
-            queries, keys = scores.shape[-2:]
-            is_later = xp.arange(keys) > xp.arange(first, first + queries)[:, None]
-            scores = xp.where(is_later, -math.inf, scores)
+        scores = self.hiding(scores, -math.inf, None, first, xp)
         weights = softmax_of(scores, xp)
         if self.zero_masked_rows:
+            return xp.where(xp.isnan(weights), 0, weights)
+        if self.causal and mask is None:  # it may stand for a finite mask, which leaves no NaN here
             return xp.where(scores.max(-1, keepdims=True) == -math.inf, 0, weights)
         return weights
 
@@ -78,7 +86,8 @@ def attention(
     """Out = softmax(scale · Q Kᵀ + Mask) V, over the last two axes.
 
     With `causal`, query i sees keys 0 to i. With `mask_replaces`, Mask takes the place of a score
-    where it is not 0. A query that sees no key gives NaN, or 0 with `zero_masked_rows`.
+    where it is not 0. A query from which Mask hides every key gives NaN. With `zero_masked_rows`,
+    weights that are NaN count as 0.
     """
     masking = Masking(causal, mask_replaces, zero_masked_rows)
     for band in _bands(q, k):
@@ -122,7 +131,9 @@ def attention_grad(
         weights = masking.weights(xp.matmul(queries, k.swapaxes(-1, -2)), rows, band.start, xp)
         if dv is not None:
             dv += xp.matmul(weights.swapaxes(-1, -2), dy[..., band, :])
-        dscores = dadded = softmax_grad(weights, xp.matmul(dy[..., band, :], v.swapaxes(-1, -2)))
+        dscores = softmax_grad(weights, xp.matmul(dy[..., band, :], v.swapaxes(-1, -2)))
+        # A hidden score's weight is 0, but in a row that holds a NaN its gradient would not be.
+        dscores = dadded = masking.hiding(dscores, 0, rows, band.start, xp)
         if rows is not None and mask_replaces:
             dscores, dadded = xp.where(rows != 0, 0, dscores), xp.where(rows != 0, dscores, 0)
         if dmask is not None:

@@ -4,6 +4,7 @@ import numpy as np
 
 from .. import Array, ArrayModule, InputError, Sample, Slot, Spec, operator, uniform
 from ..spec import Shape, shared_offsets
+from ..sums import sum_over
 
 Wanted = tuple[bool, bool]
 Pair = tuple[Array, Array]
@@ -26,7 +27,7 @@ def unbroadcast(gradient: Array, shape: Shape) -> Array:
     """Sum `gradient` over the axes along which a tensor of `shape` was repeated."""
     aligned = (1,) * (gradient.ndim - len(shape)) + shape
     axes = tuple(axis for axis, size in enumerate(aligned) if size != gradient.shape[axis])
-    return (gradient.sum(axes) if axes else gradient).reshape(shape)
+    return (sum_over(gradient, axes) if axes else gradient).reshape(shape)
 
 
 @operator(_ONLY_SHAPES, samples=_SAMPLES)

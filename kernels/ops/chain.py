@@ -20,12 +20,14 @@ LINKS: dict[str, Operator] = {
         *(broadcasting.elementwise_div, selection.elementwise_max, arithmetic.scale),
         *(activation.relu, activation.sigmoid, activation.tanh, functions.gelu, functions.clip),
         *(functions.exp, functions.log, functions.sqrt, functions.erf, functions.absolute),
+        *(functions.hardtanh, functions.softplus),
     )
 }
 """The operators that a chain may hold."""
 
 Activation = Literal["relu", "clip", "sigmoid", "tanh"]
-"""Those whose gradient follows from their output."""
+ACTIVATIONS = {"relu": "relu", "hardtanh": "clip", "sigmoid": "sigmoid", "tanh": "tanh"}
+"""The operators whose gradient follows from their output, and what `add_activation` calls them."""
 
 
 class Step(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -153,7 +155,8 @@ def add_activation(
 ) -> Array:
     """Out = activation(X[0] + X[1] + …), broadcasting. `min` and `max` are those of `clip`.
 
-    Backward needs only Out, which the next layer keeps anyway.
+    Backward needs only Out, which the next layer keeps anyway. So the gradient of `clip` stops at a
+    bound, as that of `hardtanh` does.
     """
     return Step(activation, min=min, max=max).value([functools.reduce(xp.add, xs)], xp)
 
@@ -175,5 +178,6 @@ def add_activation_grad(
     xp: ArrayModule,
 ) -> list[Array]:
     # y lies strictly between the bounds of a clip just where its input does.
-    (dsum,) = Step(activation, min=min, max=max).gradients([y], y, dy, xp)
+    kind = "hardtanh" if activation == "clip" else activation
+    (dsum,) = Step(kind, min=min, max=max).gradients([y], y, dy, xp)
     return [unbroadcast(dsum, x.shape) for x in xs]

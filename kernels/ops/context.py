@@ -76,9 +76,9 @@ def weight_gradient(
     blocks: Array, padding: Spec, start: int, sequences: Sequences, xp: ArrayModule
 ) -> Array:
     rows, length, width = blocks.shape
-    total = xp.zeros((rows + padding.shape[0], width), blocks.dtype)
-    xp.add.at(total, _sources(start, length, sequences, xp), blocks)
-    return total[rows:]
+    total = xp.zeros((rows + padding.shape[0], width), "float64")  # every sequence adds to it
+    xp.add.at(total, _sources(start, length, sequences, xp), blocks.astype("float64", copy=False))
+    return total[rows:].astype(blocks.dtype)
 
 
 @context_projection.backward

@@ -4,6 +4,7 @@ import math
 
 from .. import Array, ArrayModule, Sample, Slot, Spec, operator, require
 from ..attributes import Positive
+from ..sums import sum_over
 from ..windows import Margins, Pair, Sizes, Window
 
 
@@ -103,5 +104,5 @@ def conv2d_grad(
         dx = window.interior(padded)
     if wanted[1]:
         columns = _columns(x, window, groups, xp)
-        dfilters = xp.matmul(grouped, columns.swapaxes(2, 3)).sum(0).reshape(filters.shape)
-    return dx, dfilters, dy.sum((0, 2, 3)) if wanted[2] else None
+        dfilters = sum_over(xp.matmul(grouped, columns.swapaxes(2, 3)), 0).reshape(filters.shape)
+    return dx, dfilters, sum_over(dy, (0, 2, 3)) if wanted[2] else None

@@ -10,7 +10,8 @@ from ..attributes import Integer
 )
 def cumsum(x: Array, *, axis: Integer = -1) -> Array:
     """Out[i] = X[0] + … + X[i], along `axis`."""
-    return x.cumsum(axis)
+    wide = "float64" if x.dtype.kind == "f" else x.dtype  # a float32 total would swallow its terms
+    return x.cumsum(axis, dtype=wide).astype(x.dtype, copy=False)
 
 
 @cumsum.shape
@@ -21,4 +22,4 @@ def cumsum_shape(x: Spec, *, axis: int) -> Spec:
 
 @cumsum.backward
 def cumsum_grad(dy: Array, *, axis: int, xp: ArrayModule) -> Array:
-    return xp.flip(xp.flip(dy, axis).cumsum(axis), axis)
+    return xp.flip(xp.flip(dy, axis).cumsum(axis, dtype="float64"), axis).astype(dy.dtype)

@@ -7,6 +7,7 @@ import numpy as np
 
 from .. import Array, ArrayModule, Sample, Slot, Spec, operator, require, tied, uniform
 from ..symbols import Symbol
+from .activation import sigmoid_of
 
 _X = [Slot("X", grad_needs="nothing")]
 _OUT = [Slot("Out", grad_needs="value")]
@@ -59,17 +60,33 @@ def abs_grad(x: Array, dy: Array, *, xp: ArrayModule) -> Array:
     return dy * xp.sign(x)
 
 
-@operator(
-    samples=[
-        Sample((3, 4), min=-0.5, max=0.8),
-        Sample(tied((3, 5)), min=-1.0, max=0.0),
-        Sample((6,), min=0.0),
-        Sample((2, 3), max=0.3),
-    ]
-)
+@operator(samples=[*_ANY, Sample(uniform((3, 5), -30, -10))])
+def softplus(x: Array, *, xp: ArrayModule) -> Array:
+    """Out = log(1 + exp(X))."""
+    return xp.maximum(x, 0) + xp.log1p(xp.exp(-xp.abs(x)))
+
+
+@softplus.backward
+def softplus_grad(x: Array, dy: Array, *, xp: ArrayModule) -> Array:
+    return dy * sigmoid_of(x, xp)
+
+
+_BOUNDED = [
+    Sample((3, 4), min=-0.5, max=0.8),
+    Sample(tied((3, 5)), min=-1.0, max=0.0),
+    Sample((6,), min=0.0),
+    Sample((2, 3), max=0.3),
+]
+
+
+def _bounds(low: float | None, high: float | None) -> tuple[float, float]:
+    return -math.inf if low is None else low, math.inf if high is None else high
+
+
+@operator(samples=_BOUNDED)
 def clip(x: Array, *, min: float | None = None, max: float | None = None, xp: ArrayModule) -> Array:
-    """Out = X, held between `min` and `max`. Either may be null."""
-    return xp.clip(x, -math.inf if min is None else min, math.inf if max is None else max)
+    """Out = X, held between `min` and `max`. Either may be null. A bound passes the gradient."""
+    return xp.clip(x, *_bounds(min, max))
 
 
 @clip.shape
@@ -82,8 +99,27 @@ def clip_shape(x: Spec, *, min: float | None, max: float | None) -> Spec:
 def clip_grad(
     x: Array, dy: Array, *, min: float | None, max: float | None, xp: ArrayModule
 ) -> Array:
-    inside = (x > (-math.inf if min is None else min)) & (x < (math.inf if max is None else max))
-    return xp.where(inside, dy, 0)
+    low, high = _bounds(min, max)
+    return xp.where((x >= low) & (x <= high), dy, 0)
+
+
+@operator(samples=_BOUNDED)
+def hardtanh(
+    x: Array, *, min: float | None = None, max: float | None = None, xp: ArrayModule
+) -> Array:
+    """Out = X, held between `min` and `max`. A bound stops the gradient, as it does in relu."""
+    return xp.clip(x, *_bounds(min, max))
+
+
+hardtanh.shape(clip_shape)
+
+
+@hardtanh.backward
+def hardtanh_grad(
+    x: Array, dy: Array, *, min: float | None, max: float | None, xp: ArrayModule
+) -> Array:
+    low, high = _bounds(min, max)
+    return xp.where((x > low) & (x < high), dy, 0)
 
 
 def _erf(x: Array, xp: ArrayModule) -> Array:

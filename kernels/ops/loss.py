@@ -1,6 +1,7 @@
 """Classification losses, one for each row."""
 
 from .. import Array, ArrayModule, Sample, Slot, Spec, ids, operator, require, tied, uniform
+from ..sums import sum_over
 from .activation import softmax_of
 
 _INPUTS = [Slot("X"), Slot("Label", dtype="int", within=lambda x, label: range(x.shape[1]))]
@@ -33,7 +34,7 @@ def _labelled(label: Array, xp: ArrayModule) -> tuple[Array, Array]:
 def softmax_with_cross_entropy(x: Array, label: Array, *, xp: ArrayModule) -> Array:
     """Out[i] = -log softmax(X[i])[Label[i]], where X holds logits."""
     shifted = x - x.max(1, keepdims=True)
-    return xp.log(xp.exp(shifted).sum(1)) - shifted[_labelled(label, xp)]
+    return xp.log(sum_over(xp.exp(shifted), 1)) - shifted[_labelled(label, xp)]
 
 
 softmax_with_cross_entropy.shape(_loss_shape)

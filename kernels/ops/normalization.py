@@ -7,20 +7,21 @@ from msgspec import Meta
 from .. import Array, Sample, Slot, Spec, operator, require, uniform
 from ..attributes import Integer, NonNegative
 from ..spec import Shape
+from ..sums import mean_over, sum_over
 from .broadcasting import unbroadcast
 
 Axes = tuple[int, ...]
 
 
 def _moments(x: Array, axes: Axes) -> tuple[Array, Array]:
-    mean = x.mean(axes, keepdims=True)
-    return mean, ((x - mean) ** 2).mean(axes, keepdims=True)
+    mean = mean_over(x, axes, keepdims=True)
+    return mean, mean_over((x - mean) ** 2, axes, keepdims=True)
 
 
 def _through_moments(dnormal: Array, normal: Array, axes: Axes) -> Array:
     """The gradient of the centred values, less what the mean and the variance take up."""
-    slope = (dnormal * normal).mean(axes, keepdims=True)
-    return dnormal - dnormal.mean(axes, keepdims=True) - normal * slope
+    slope = mean_over(dnormal * normal, axes, keepdims=True)
+    return dnormal - mean_over(dnormal, axes, keepdims=True) - normal * slope
 
 
 def _require_shapes(expected: Shape, x: Spec, **specs: Spec | None) -> None:
@@ -96,7 +97,7 @@ def rms_norm(
 ) -> Array:
     """Out = X / √(mean of X² + epsilon) · Scale, over `begin_norm_axis` and after."""
     axes = tuple(range(begin_norm_axis % x.ndim, x.ndim))
-    y = x * ((x * x).mean(axes, keepdims=True) + epsilon) ** -0.5
+    y = x * (mean_over(x * x, axes, keepdims=True) + epsilon) ** -0.5
     return y if scale is None else y * scale
 
 
@@ -110,9 +111,9 @@ def rms_norm_grad(
     x: Array, scale: Array | None, dy: Array, *, begin_norm_axis: int, epsilon: float
 ) -> tuple[Array, Array]:
     axes = tuple(range(begin_norm_axis % x.ndim, x.ndim))
-    inverse = ((x * x).mean(axes, keepdims=True) + epsilon) ** -0.5
+    inverse = (mean_over(x * x, axes, keepdims=True) + epsilon) ** -0.5
     normal, dnormal = x * inverse, dy if scale is None else dy * scale
-    dx = (dnormal - normal * (dnormal * normal).mean(axes, keepdims=True)) * inverse
+    dx = (dnormal - normal * mean_over(dnormal * normal, axes, keepdims=True)) * inverse
     return dx, None if scale is None else unbroadcast(dy * normal, scale.shape)
 
 
@@ -199,4 +200,4 @@ def batch_norm_grad(
     inverse = (variance.reshape(column) + epsilon) ** -0.5
     normal = (x - mean.reshape(column)) * inverse
     dx = (dy if frozen else _through_moments(dy, normal, axes)) * (scale.reshape(column) * inverse)
-    return dx, (dy * normal).sum(axes), dy.sum(axes), None, None
+    return dx, sum_over(dy * normal, axes), sum_over(dy, axes), None, None

@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from .. import Array, ArrayModule, Sample, Slot, Spec, operator, require
+from ..sums import sum_over
 from .broadcasting import broadcast_shape, unbroadcast
 
 
@@ -133,4 +134,4 @@ def linear_grad(
     if dw is not None:
         xp.matmul(*((dout.T, x) if transposed else (x.T, dout)), out=dw)
     if dbias is not None:
-        dbias[...] = dout.sum(0)
+        dbias[...] = sum_over(dout, 0)

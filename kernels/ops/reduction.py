@@ -5,12 +5,13 @@ import math
 from .. import Array, ArrayModule, Sample, Slot, Spec, operator, require, tied
 from ..attributes import Integer
 from ..spec import Shape
+from ..sums import mean_over, sum_over
 
 
 @operator([Slot("X", grad_needs="shape")], samples=[Sample((3, 4)), Sample((1,))])
 def mean(x: Array) -> Array:
     """Out = the mean of all of X, with shape [1]."""
-    return x.sum().reshape(1) / x.size
+    return mean_over(x, tuple(range(x.ndim))).reshape(1)
 
 
 @mean.shape
@@ -62,7 +63,7 @@ _ONLY_SHAPE = [Slot("X", grad_needs="shape")]
 @operator(_ONLY_SHAPE, samples=_SAMPLES)
 def reduce_sum(x: Array, *, axes: list[Integer] | None = None, keep_dims: bool = False) -> Array:
     """Out = the sum of X over `axes`, or over all if null. `keep_dims` leaves them at size 1."""
-    return x.sum(_reduced_axes(x.ndim, axes), keepdims=keep_dims)
+    return sum_over(x, _reduced_axes(x.ndim, axes), keepdims=keep_dims)
 
 
 @reduce_sum.backward
@@ -75,7 +76,7 @@ def reduce_sum_grad(
 @operator(_ONLY_SHAPE, samples=_SAMPLES)
 def reduce_mean(x: Array, *, axes: list[Integer] | None = None, keep_dims: bool = False) -> Array:
     """Out = the mean of X over `axes`, or over all if null. `keep_dims` leaves them at size 1."""
-    return x.mean(_reduced_axes(x.ndim, axes), keepdims=keep_dims)
+    return mean_over(x, _reduced_axes(x.ndim, axes), keepdims=keep_dims)
 
 
 @reduce_mean.backward
@@ -88,18 +89,16 @@ def reduce_mean_grad(
 
 @operator(samples=_SAMPLES)
 def reduce_max(x: Array, *, axes: list[Integer] | None = None, keep_dims: bool = False) -> Array:
-    """Out = the maximum of X over `axes`, or over all if null. Of a tie, the first wins."""
+    """Out = the maximum of X over `axes`, or over all if null. Ties share the gradient."""
     return x.max(_reduced_axes(x.ndim, axes), keepdims=keep_dims)
 
 
 @reduce_max.backward
 def reduce_max_grad(x: Array, dy: Array, *, axes: list[int] | None, xp: ArrayModule) -> Array:
     reduced = _reduced_axes(x.ndim, axes)
-    order = sorted(range(x.ndim), key=reduced.__contains__)
-    moved, count = x.transpose(order), math.prod(x.shape[axis] for axis in reduced)
-    winners = moved.reshape(dy.size, count).argmax(1)
-    dx = xp.where(xp.arange(count) == winners[:, None], dy.reshape(dy.size, 1), 0)
-    return dx.reshape(moved.shape).transpose([order.index(axis) for axis in range(x.ndim)])
+    wins = (x == x.max(reduced, keepdims=True)) | xp.isnan(x)
+    ties = wins.sum(reduced, keepdims=True).astype(x.dtype)
+    return xp.where(wins, dy.reshape(ties.shape) / ties, 0)
 
 
 reduce_sum.shape(_reduction_shape)

@@ -5,6 +5,7 @@ from typing import Literal
 from .. import Array, ArrayModule, Sample, Slot, Spec, ids, operator, require
 from ..cells import CELLS
 from ..declaration import Saved
+from ..sums import sum_over
 
 
 def _parts(x: Array, width: int) -> list[Array]:
@@ -100,4 +101,4 @@ def rnn_grad(
         dstates = xp.where(moves, xp.stack([dbefore[0] + through, *dbefore[1:]]), dstates)
     hidden = xp.concatenate([initial[:1], ys[0]])[:-1].reshape(steps * batch, width)
     drecalled = drecalled.reshape(steps * batch, len(w))
-    return dx, xp.matmul(drecalled.T, hidden), dstates, bias and drecalled.sum(0), None
+    return dx, xp.matmul(drecalled.T, hidden), dstates, bias and sum_over(drecalled, 0), None

@@ -66,15 +66,11 @@ def where_shape(condition: Spec, x: Spec, y: Spec) -> Spec:
 def where_grad(
     condition: Array, x: Spec, y: Spec, dout: Array, *, wanted: tuple[bool, ...], xp: ArrayModule
 ) -> tuple[None, Array, Array]:
-    return None, *_routed(condition != 0, x, y, dout, wanted[1:], xp)
-
-
-def _routed(
-    to_x: Array, x: Spec, y: Spec, dout: Array, wanted: tuple[bool, ...], xp: ArrayModule
-) -> tuple[Array, Array]:
+    to_x = condition != 0
     return (
-        unbroadcast(xp.where(to_x, dout, 0), x.shape) if wanted[0] else None,
-        unbroadcast(xp.where(to_x, 0, dout), y.shape) if wanted[1] else None,
+        None,
+        unbroadcast(xp.where(to_x, dout, 0), x.shape) if wanted[1] else None,
+        unbroadcast(xp.where(to_x, 0, dout), y.shape) if wanted[2] else None,
     )
 
 
@@ -83,7 +79,7 @@ def _routed(
     samples=[Sample((3, 4), (3, 4)), Sample((2, 1, 4), (3, 1)), Sample(tied((3, 5)), [0.0])],
 )
 def elementwise_max(x: Array, y: Array, *, xp: ArrayModule) -> Array:
-    """Out = max(X, Y), broadcasting as NumPy does. Where they tie, X gets the gradient."""
+    """Out = max(X, Y), broadcasting as NumPy does. Where they tie, they share the gradient."""
     return xp.maximum(x, y)
 
 
@@ -94,7 +90,12 @@ elementwise_max.shape(broadcast_shape)
 def elementwise_max_grad(
     x: Array, y: Array, dout: Array, *, wanted: tuple[bool, bool], xp: ArrayModule
 ) -> tuple[Array, Array]:
-    return _routed(x >= y, x, y, dout, wanted, xp)
+    def share(own: Array, other: Array) -> Array:
+        return unbroadcast(
+            xp.where(own < other, 0, xp.where(own > other, dout, dout / 2)), own.shape
+        )
+
+    return share(x, y) if wanted[0] else None, share(y, x) if wanted[1] else None
 
 
 @operator(

@@ -46,7 +46,8 @@ def sequence_pool(
     """Out[i] = the sum, average, maximum, first or last of sequence i's rows, or else zeros."""
     y = xp.zeros((len(sequences.lengths), *x.shape[1:]), x.dtype)
     if pool_type in ("sum", "average"):
-        xp.add.at(y, sequences.owner, x)
+        xp.add.at(sums := y.astype("float64"), sequences.owner, x.astype("float64", copy=False))
+        y[...] = sums
         return y if pool_type == "sum" else y / _divisors(y, sequences, xp)
     rows = _running_maxima(x, sequences.owner, xp) if pool_type == "max" else x
     y[sequences.filled] = rows[_ends(pool_type, sequences)]

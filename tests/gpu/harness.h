@@ -19,7 +19,7 @@ template <class V> V __shfl_xor_sync(unsigned mask, V value, int lanes) {
 #define UNARY(name) \
   static float name(float x) { return __builtin_##name##f(x); } \
   static double name(double x) { return __builtin_##name(x); }
-UNARY(erf) UNARY(exp) UNARY(fabs) UNARY(log) UNARY(sqrt) UNARY(tanh)
+UNARY(erf) UNARY(exp) UNARY(fabs) UNARY(log) UNARY(log1p) UNARY(sqrt) UNARY(tanh)
 static float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 static float pow(float x, float y) { return __builtin_powf(x, y); }
 static double pow(double x, double y) { return __builtin_pow(x, y); }

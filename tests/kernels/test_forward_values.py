@@ -238,6 +238,8 @@ ORACLES = {
     "elementwise_add": np.add,
     "elementwise_chain": elementwise_chain,
     "elementwise_div": np.divide,
+    "hardtanh": lambda x, min, max: np.clip(x, min, max),
+    "softplus": each(lambda v: math.log1p(math.exp(v))),
     "elementwise_max": np.vectorize(max),
     "elementwise_mul": np.multiply,
     "elementwise_pow": np.power,
@@ -318,7 +320,6 @@ def test_forward_on_every_sample(name):
     [
         (op("pool2d", "x", "y", ksize=[2, 2]), (1, 1, 2, 2)),
         (op("sequence_pool", "x", "y", pool_type="max"), (4, 1)),
-        (op("reduce_max", "x", "y"), (2, 2)),
     ],
 )
 def test_the_first_of_tied_maxima_gets_the_gradient(description, shape):

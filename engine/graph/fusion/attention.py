@@ -1,6 +1,5 @@
 """Attention: scores that are scaled and masked in any order, their softmax, and a product."""
 
-import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -60,13 +59,15 @@ def attention(flow: Flow, op: Op) -> str | None:
     is_causal = len(masks) < len(scores.masks)
     if replacing and (len(masks) > 1 or (is_causal and scores.masks[-1] is not masks[0])):
         return None
-    terms = [_drafted(flow, mask) for mask in masks]
+    term = None
+    for mask in reversed(masks):
+        term = _drafted(flow, mask, term)
     rank = flow.specs[keys].ndim
     k = flow.add("transpose", keys, axes=[*range(rank - 2), rank - 1, rank - 2])
     return flow.add(
         "attention",
         *(_for_each_head(flow, name, shape[:-2]) for name in (q, k, v)),
-        functools.reduce(functools.partial(flow.add, "elementwise_add"), terms) if terms else None,
+        term,
         scale=scores.factor * q_factor * k_factor,
         causal=is_causal,
         mask_replaces=bool(replacing),
@@ -142,12 +143,14 @@ def _is_causal(flow: Flow, mask: _Mask, shape: tuple[int, ...], floor: float) ->
     return True
 
 
-def _drafted(flow: Flow, mask: _Mask) -> str:
-    name = mask.name
-    if mask.fill:
-        branches = [flow.add("fill_zeros_like", mask.fill), mask.fill]
-        name = flow.add("where", name, *(branches if mask.keeps_if else branches[::-1]))
-    return name if mask.factor == 1 else flow.add("scale", name, scale=mask.factor)
+def _drafted(flow: Flow, mask: _Mask, earlier: str | None) -> str:
+    """What `mask` and the `earlier` ones add to the scores. A fill covers them, infinite or not."""
+    own = mask.fill or mask.name
+    own = own if mask.factor == 1 else flow.add("scale", own, scale=mask.factor)
+    if not mask.fill:
+        return flow.add("elementwise_add", earlier, own) if earlier else own
+    branches = [earlier or flow.add("fill_zeros_like", own), own]
+    return flow.add("where", mask.name, *(branches if mask.keeps_if else branches[::-1]))
 
 
 def _for_each_head(flow: Flow, name: str, heads: tuple[int, ...]) -> str:

@@ -1,15 +1,13 @@
 """Elementwise ops that feed only one another: gelu, SiLU, gates, a bias and its activation."""
 
-import typing
 from collections.abc import Sequence
 
-from ....kernels.ops.chain import LINKS, Activation, Step
+from ....kernels.ops.chain import ACTIVATIONS, LINKS, Step
 from ..op import Op
 from .constants import number
 from .flow import Flow
 
 _ADD = "elementwise_add"
-ACTIVATIONS = typing.get_args(Activation)
 _LINEAR = {_ADD, "elementwise_sub", "scale"}
 _MOST_STEPS = 24
 """A longer chain's backward would not fit its values in registers."""
@@ -57,10 +55,12 @@ def _drafted(flow: Flow, members: Sequence[Op]) -> str | None:
     reads = [name for op in members for name in op.reads]
     inputs = [name for name in reads if name not in written]
     is_sum = all(op.type == _ADD for op in before) and len(reads) - len(inputs) == len(before)
-    # Alone, only a clip gains: it would keep its input for backward.
-    if is_sum and last.type in ACTIVATIONS and (before or last.type == "clip"):
+    # Alone, only a hardtanh gains: it would keep its input for backward.
+    if is_sum and last.type in ACTIVATIONS and (before or last.type == "hardtanh"):
         largest_first = sorted(inputs, key=lambda name: -flow.specs[name].size)
-        return flow.add("add_activation", largest_first, activation=last.type, **last.attrs)
+        return flow.add(
+            "add_activation", largest_first, activation=ACTIVATIONS[last.type], **last.attrs
+        )
     # A chain keeps its inputs for backward, which linear ops do not.
     if not before or all(op.type in _LINEAR for op in members):
         return None

@@ -15,6 +15,8 @@ from ..op import Op
 
 Rule = Callable[["Flow", Op], str | None]
 """Drafts ops that give what an op gives, and returns that name. None if it does not apply."""
+Place = tuple[int, ...]
+"""Ops run in this order. One that replaces another extends its place, and so keeps its turn."""
 
 
 class Flow:
@@ -30,14 +32,13 @@ class Flow:
         """Values that no fused op may hide: someone asks for them, or a gradient stops there."""
         self.writer: dict[str, Op] = {}
         self.readers: defaultdict[str, set[Op]] = defaultdict(set)
-        self.places: dict[Op, tuple[int, int]] = {}
-        """What the ops run in the order of."""
+        self.places: dict[Op, Place] = {}
         self._kinds = registry.as_built_in()
         self._names = Names(self.specs)
         self._draft: list[Op] = []
         self._count = 0
         for position, op in enumerate(ops):
-            self._enter(op, position)
+            self._enter(op, (position,))
 
     @property
     def ops(self) -> list[Op]:
@@ -97,17 +98,17 @@ class Flow:
     def commit(self, old: Sequence[Op], results: Sequence[str]) -> None:
         """The draft takes the place of the first of `old`, and `results` their outputs' names."""
         names = dict(zip(results, (op.writes[0] for op in old)))
-        position, first = self.places[old[0]][0], old[0]
+        place, first = self.places[old[0]], old[0]
         draft, self._draft = self._draft, []
         for op in draft:
             named = replace(op, name=first.name, place=first.place)
-            self._enter(named.renamed(str, lambda name: names.get(name, name)), position)
+            self._enter(named.renamed(str, lambda name: names.get(name, name)), place)
         for op in old:
             self.remove(op)
 
     def redirect(self, op: Op, old: str, new: str) -> None:
         """Have `op` read `new` where it reads `old`."""
-        self._enter(op.renamed(lambda name: new if name == old else name, str), self.places[op][0])
+        self._enter(op.renamed(lambda name: new if name == old else name, str), self.places[op])
         self.remove(op)
 
     def remove(self, op: Op) -> None:
@@ -123,9 +124,9 @@ class Flow:
         writes = self.writer[name].writes if name in self.writer else ()
         return bool(writes) and not any(v in self.pinned or self.readers[v] for v in writes)
 
-    def _enter(self, op: Op, position: int) -> None:
+    def _enter(self, op: Op, place: Place) -> None:
         self._count += 1
-        self.places[op] = position, self._count
+        self.places[op] = (*place, self._count)
         self.writer |= dict.fromkeys(op.writes, op)
         for name in op.reads:
             self.readers[name].add(op)

@@ -1,7 +1,7 @@
 """What follows a convolution."""
 
+from ....kernels.ops.chain import ACTIVATIONS
 from ..op import Op
-from .chains import ACTIVATIONS
 from .flow import Flow
 
 

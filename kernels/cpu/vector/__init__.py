@@ -5,7 +5,18 @@ vectors, and a loop compiles in 40 ms, so one can be generated for each chain of
 A Python loop in a kernel is unrolled; `loop` and `lanes` are loops in the code that it writes.
 """
 
-from .control import Cell, blocks, lanes, larger, largest, loop, total, when
+from .control import (
+    Cell,
+    accumulate,
+    blocks,
+    compensated,
+    lanes,
+    larger,
+    largest,
+    loop,
+    total,
+    when,
+)
 from .functions import exp_below_zero, log1p
 from .jobs import parts, run, run_rows
 from .matrices import NARROW, WIDE, Tile, copy, fill, pack, panel, product, transpose, width
@@ -24,7 +35,9 @@ __all__ = [
     "Tensor",
     "Tile",
     "Vector",
+    "accumulate",
     "blocks",
+    "compensated",
     "copy",
     "exp_below_zero",
     "fill",

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from .target import INDEX, stage
+from .tensors import Tensor
 from .values import Index, Mask, Size, Vector, first_lanes, index, least, vector, where
 
 Term = Callable[[Index, Mask], Vector]
@@ -94,13 +95,27 @@ def lanes(count: Size) -> Iterator[tuple[Index, Mask]]:
 
 def total(count: Size, term: Term) -> Any:
     """The sum of the vectors' lanes along a row."""
-    whole = Cell()
+    whole, excess = Cell(), Cell()
     for first in loop(0, count, _BLOCK):
         part = Cell()
         for start, mask in lanes(least(_BLOCK, count - first)):
             part.value += _masked(term(first + start, mask), mask, 0)
-        whole.value += part.value
+        whole.value, excess.value = compensated(whole.value, excess.value, part.value)
     return whole.value.across(np.add)
+
+
+def compensated(total: Any, excess: Any, term: Any) -> tuple[Any, Any]:
+    """Kahan's step: the next total, and what rounding has made it too large by."""
+    term = term - excess
+    grown = total + term
+    return grown, where(abs(grown) < math.inf, grown - total - term, 0)
+
+
+def accumulate(totals: Tensor, excess: Tensor, at: Index, term: Any, mask: Mask) -> None:
+    """`totals.add`, for a row that may be added to millions of times."""
+    grown, error = compensated(totals.load(at, mask), excess.load(at, mask), term)
+    totals.store(at, grown, mask)
+    excess.store(at, error, mask)
 
 
 def larger(a: Vector, b: Vector) -> Any:

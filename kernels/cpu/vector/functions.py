@@ -63,7 +63,8 @@ def _clip(x: Any, low: Any, high: Any) -> Any:
 
 def _exp(x: Vector) -> Any:
     """In two factors, which reach both the subnormal numbers and infinity."""
-    reach = 1 - math.log(_limits().smallest_subnormal)
+    # From the exponents, since the least subnormal reads as 0 where a library has them flushed.
+    reach = 1 + math.log(2) * (_limits().nmant - _limits().minexp)
     whole, rest = _reduced(_clip(x, -reach, reach))
     half = _rounded(whole * 0.5)
     return (1 + rest) * _power_of_two(half) * _power_of_two(whole - half)
@@ -136,6 +137,7 @@ FORMS.update(
     {
         np.exp: _exp,
         np.log: _log,
+        np.log1p: log1p,
         np.tanh: _tanh,
         Symbol.erf: _erf,
         np.clip: _clip,

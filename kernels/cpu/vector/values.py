@@ -116,6 +116,7 @@ FORMS: dict[Callable[..., Any], Callable[..., Vector]] = {
     np.divide: _instruction("fdiv"),
     np.negative: _instruction("fneg"),
     np.less: _instruction("fcmp_ordered", "<"),
+    np.less_equal: _instruction("fcmp_ordered", "<="),
     np.greater: _instruction("fcmp_ordered", ">"),
     np.greater_equal: _instruction("fcmp_ordered", ">="),
     np.equal: _instruction("fcmp_ordered", "=="),

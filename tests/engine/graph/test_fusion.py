@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from support import document, op, write_json
 
+from paddle_netop.engine import InputError
 from paddle_netop.engine.io.netfile import read_network
 from paddle_netop.engine.runtime.feed import Fed
 from paddle_netop.engine.runtime.runner import Run, Settings
@@ -66,7 +67,11 @@ PATTERNS = {
     ),
     "t = transpose w; h = matmul x t; out = add b h": "linear",
     "c = conv2d:same x filters; n = batch_norm:stored c gain shift mean variance; "
-    "out = clip:six n": "fold_batch_norm conv2d reshape add_activation",
+    "out = hardtanh:six n": "fold_batch_norm conv2d reshape add_activation",
+    "r = relu x; a = add r zero; out = clip:six a": "elementwise_chain",
+    f"{SCORES}; d = mul g w; h = add s d; o = sub one b; f = mul o mild; m = add h f; {MIXED}": (
+        "elementwise_chain elementwise_chain attention"
+    ),
     "a = slice:head x; c = slice:tail x; out = concat:wide c a": "split concat",
     f"{SCORES}; m = scale:third s; {MIXED}": "attention",
     f"{SCORES}; h = div s two; m = add causal h; {MIXED}": "attention",
@@ -74,9 +79,7 @@ PATTERNS = {
     f"{SCORES}; m = sub s w; {MIXED}": "scale attention",
     f"{SCORES}; top = reduce_max:rows s; m = sub s top; {MIXED}": "attention",
     f"{SCORES}; h = add s causal; m = where hole lowest h; {MIXED}": FILLED,
-    f"{SCORES}; h = add s w; m = where hole lowest h; {MIXED}": (
-        "fill_zeros_like where elementwise_add attention"
-    ),
+    f"{SCORES}; h = add s w; m = where hole lowest h; {MIXED}": "where attention",
     f"u = reduce_mean:rows x; again = reduce_mean:rows x; d = sub x u; c = sub x again; {RMS}; "
     "r = sqrt e; out = div d r": "layer_norm",
     f"{SCORES}; m = add s window; {MIXED}": "attention",
@@ -155,6 +158,65 @@ def test_random_nets(seed):
     more = [name for name in known.tensors if rng.random() < 0.03 and "RENAME" not in name]
     kernels = "fast" if seed < 15 else "plain"
     assert_same_when_fused(text, [*known.results(), *more], frozen, kernels=kernels)
+
+
+SWAPS = [
+    ["add", "sub", "mul", "div", "max"],
+    ["tanh", "relu", "exp", "sqrt", "clip:six", "hardtanh:six", "softplus", "scale:third"],
+    [f"reduce_{kind}:{axes}" for kind in ("sum", "mean", "max") for axes in ("rows", "columns")],
+    ["softmax", "log_softmax"],
+    [*CONSTANTS, "w", "g", "b", "shared", "y"],
+    ["later", "hole", "padding"],
+]
+MASKINGS = [
+    *(f"m = where {hidden} {fill} m" for hidden in SWAPS[-1] for fill in ("lowest", "low")),
+    *(f"m = add m {term}" for term in ("causal", "window", "w", "g", "shared")),
+    *("m = mul m half", "d = mul g w; m = add m d", "d = sub one b; d = mul d low; m = add m d"),
+]
+
+
+def near_miss(rng):
+    """A pattern, or scores that are masked at random, with an op or an operand changed."""
+    text = rng.choice(list(PATTERNS))
+    if rng.random() < 0.5:
+        maskings = "; ".join(rng.choice(MASKINGS, rng.integers(1, 4)))
+        text = f"t = transpose:last y; m = matmul x t; {maskings}; {MIXED}"
+    words = text.replace(";", " ;").split()
+    for place in rng.integers(len(words) - 1, size=rng.integers(5)):
+        for swaps in SWAPS:
+            if words[place] in swaps and words[place + 1] != "=":
+                words[place] = rng.choice(swaps)
+    return " ".join(words)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_near_misses_are_never_refused_and_gain_no_nan(seed):
+    rng = np.random.default_rng(seed)
+    for trial in range(12):
+        text, feed = near_miss(rng), {name: rng.normal(size=VARIABLES["x"]) for name in "xyz"}
+        if is_spoilt := rng.random() < 0.3:
+            feed[rng.choice(list(feed))].flat[rng.integers(150)] = rng.choice([np.nan, np.inf, 0])
+        feed |= {name: rng.normal(size=VARIABLES[name]) for name in ("shared", *"wgb")}
+        feed = {name: Fed(value) for name, value in feed.items()}
+        whole = read_network(content(text), "net").with_backward()
+        try:
+            expected = Run(whole, feed, Settings(dtype="float64", optimize=False)).step()
+        except InputError:
+            continue
+        found = Run(whole, feed, Settings(dtype="float64", kernels="plain" if trial else "fast"))
+        for name, value in found.step().items():
+            finite = np.isfinite(expected[name])
+            assert not np.isnan(value[~np.isnan(expected[name])]).any(), (text, name)
+            if not is_spoilt:
+                np.testing.assert_allclose(value[finite], expected[name][finite], 1e-5, 1e-5)
+
+
+@pytest.mark.parametrize("kernels", ["plain", "fast"])
+def test_a_query_that_sees_no_key_leaves_the_other_gradients_finite(kernels):
+    whole = read_network(content(f"{SCORES}; m = where padding lowest s; {MIXED}"), "net")
+    run = Run(whole.with_backward(), settings=Settings(kernels=kernels))
+    assert "attention" in (call.op.type for call in run.program.calls)
+    assert not run.step()["x@GRAD"][1].any() and not run.step()["y@GRAD"][1].any()
 
 
 TWO_CHAINS = "s = sigmoid x; h = mul x s; p = matmul h w; e = exp p; out = mul e y"
