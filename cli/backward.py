@@ -12,7 +12,9 @@ from ..engine.graph.descriptions import describe
 from ..engine.graph.net import NetOp
 from ..engine.graph.op import EMPTY, Op
 from ..engine.io.drawing import dot, mermaid
-from ..engine.io.netfile import load_network, save_network
+from ..engine.io.files import is_same_file, require_apart
+from ..engine.io.netfile import load_network, save_network, weights_beside
+from ..engine.io.onnx import is_model
 from ..engine.runtime.runner import check_shapes
 from ..kernels.spec import Shape
 from . import options
@@ -40,7 +42,9 @@ Examples:
     help="Print it as a tree, or draw forward and backward as a graph.",
 )
 @options.freezing
-@options.output_option("-o", "--output", help="Save forward plus backward as a runnable network.")
+@options.output_option(
+    "-o", "--output", help="Save forward plus backward as a runnable network.", may_replace=["net"]
+)
 @options.shaping
 @options.common
 def command(
@@ -52,7 +56,7 @@ def command(
     output: Path | None,
     shapes: Mapping[str, Shape],
 ) -> None:
-    """Generate the backward of NET: a network file, an ONNX model or a bundled network's name.
+    """Generate the backward of NET: a network file, an ONNX or Paddle model, or a bundled network.
 
     Without NET, this takes ./net.json, or else a bundled example.
     """
@@ -60,6 +64,9 @@ def command(
         net = _LOCAL if Path(_LOCAL).exists() else _EXAMPLE
         terminal.note(f"using {'./' if net == _LOCAL else 'the bundled example '}{net}")
     network = load_network(net, shapes).without_gradients(no_grad)
+    if output and (is_model(Path(net)) or not is_same_file(output, Path(net))):
+        for path in output, weights_beside(output):
+            require_apart(path, "saving", network.files, f"what {net} is read from")
     for note in network.notes:
         terminal.note(note)
     whole = network.with_backward()

@@ -1,7 +1,7 @@
 """The arguments and flags that the commands share."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from ..engine.runtime.runner import Settings
 from ..kernels.devices import open_device
 from ..kernels.registry import load_plugin
 from ..kernels.spec import Shape
+from .outputs import require_no_argument
 
 Callback = Callable[..., Any]
 Decorator = Callable[[Callback], Callback]
@@ -38,8 +39,12 @@ def output_option(
     help: str,
     metavar: str = "FILE",
     trial: Callable[[Path], None] = require_writable,
+    may_replace: Collection[str] = (),
 ) -> Decorator:
-    """A path to write to, which is tried before the work starts."""
+    """A path to write to, which is tried before the work starts.
+
+    It must be none of the command's other files, but for the parameters that it `may_replace`.
+    """
 
     def check(context: click.Context, _param: click.Parameter, path: Path | None) -> Path | None:
         if path is not None and not context.resilient_parsing:
@@ -47,7 +52,18 @@ def output_option(
         return path
 
     path = click.Path(path_type=Path, readable=False)
-    return click.option(*names, type=path, callback=check, metavar=metavar, help=help)
+    option = click.option(*names, type=path, callback=check, metavar=metavar, help=help)
+
+    def guarded(callback: Callback) -> Callback:
+        @functools.wraps(callback)
+        def apart_from_inputs(*args: Any, **arguments: Any) -> Any:
+            if output := click.get_current_context().params[names[-1].removeprefix("--")]:
+                require_no_argument(output, names[0], may_replace)
+            return callback(*args, **arguments)
+
+        return option(apart_from_inputs)
+
+    return guarded
 
 
 def common(callback: Callback) -> Callback:
@@ -117,7 +133,7 @@ feeding = stacked(
         multiple=True,
         type=click.Path(readable=False),
         metavar="FILE|NAME=FILE.npy",
-        help="Values from .npz, .safetensors or .npy. Repeatable.",
+        help="Values from .npz, .safetensors, .pdparams or .npy. Repeatable.",
     ),
     click.option(
         "--batch",

@@ -10,7 +10,7 @@ import click
 from click.core import ParameterSource
 
 from ..engine.io.feedfile import read_feeds
-from ..engine.io.files import require_storable, save_tensors, suffix_notes
+from ..engine.io.files import require_apart, require_storable, save_tensors, suffix_notes
 from ..engine.io.netfile import bundled_networks, load_for
 from ..engine.io.schema import network_schema
 from ..engine.runtime.runner import Run, Settings
@@ -21,17 +21,20 @@ from . import options
 from .describe import describe
 from .devices import list_devices_option
 from .entry import Command, execute
+from .outputs import require_feeds_kept
 from .run_view import show_run
 from .terminal import Terminal
-from .train import Schedule, run_training, training_options
+from .train import Schedule, run_evaluation, run_training, training_options
 
 _NOT_FOR_TRAINING = ("fetch", "profile", "repeat")
+_FOR_EVALUATION = ("evals", "loss", "head")
 _EXAMPLES = """\b
 Examples:
   paddle-run lenet --backward
   paddle-run net.json --feed batch.npz --fetch 'h*' --save out.npz
   paddle-run lenet --backward --profile --repeat 20
   paddle-run lenet --train --feed train.npz --eval test.npz --save w.npz
+  paddle-run lenet --feed w.npz --eval test.npz
   paddle-run model.onnx --train --head cross-entropy --feed train.npz --save tuned.onnx
   paddle-run --describe conv2d
 """
@@ -43,7 +46,9 @@ Examples:
 @options.feeding
 @click.option("--fetch", multiple=True, metavar="GLOB", help="Report these variables. Repeatable.")
 @options.output_option(
-    "--save", help="Save what is reported, or what is trained: .npz, .safetensors, .npy or .onnx."
+    "--save",
+    help="Save what is reported, or what is trained: .npz, .safetensors, .npy or .onnx.",
+    may_replace=["net", "feeds", "checkpoint"],
 )
 @click.option("--profile", is_flag=True, help="Time each op, and each type of op.")
 @click.option("--repeat", type=click.IntRange(1), metavar="N", help="Time N whole steps.")
@@ -76,9 +81,9 @@ def command(
     schema: bool,
     **schedule: Any,
 ) -> None:
-    """Run NET: a network file, an ONNX model or the name of a bundled network.
+    """Run NET: a network file, an ONNX or Paddle model, or the name of a bundled network.
 
-    Inputs that are not fed are drawn from the seed. By default, the final outputs and the
+    If no input is fed, all are drawn from the seed. By default, the final outputs and the
     gradients of declared variables are reported.
     """
     if operator is not None:
@@ -89,21 +94,31 @@ def command(
         raise click.UsageError(
             f"Missing NET. Give a file, or one of: {', '.join(bundled_networks())}."
         )
-    _refuse_flags(
-        _NOT_FOR_TRAINING if train else schedule, "with --train" if train else "without --train"
-    )
+    if train:
+        _refuse_flags(_NOT_FOR_TRAINING, "with --train")
+    else:
+        _refuse_flags(schedule.keys() - _FOR_EVALUATION, "without --train")
+        if schedule["evals"]:
+            _refuse_flags([*_NOT_FOR_TRAINING, "backward", "save"], "with --eval alone")
+        else:
+            _refuse_flags(_FOR_EVALUATION, "without --train or --eval")
     if schedule["optimizer"] != "sgd":
         _refuse_flags(["momentum"], f"with --optimizer {schedule['optimizer']}")
     if not _is_given("learning_rate"):
         schedule["learning_rate"] = LEARNING_RATES[schedule["optimizer"]]
 
-    feed = read_feeds(feeds)
     if (repeat or train) and settings.kernels == "auto":
         settings = replace(settings, kernels="fast")  # many steps repay loading them
     if train:
-        return run_training(terminal, net, feed, settings, Schedule(**schedule), save)
+        return run_training(terminal, net, feeds, settings, Schedule(**schedule), save)
+    if schedule["evals"]:
+        return run_evaluation(terminal, net, feeds, settings, Schedule(**schedule))
+    feed = read_feeds(feeds)
     network = load_for(net, feed, settings)
     run = Run(network.with_backward() if backward else network, feed, settings, fetch)
+    if save:
+        require_apart(save, "--save", network.files, f"what {net} is read from")
+        require_feeds_kept(save, feeds, network, [*run.fetched, *run.offsets()])
     return _run_once(terminal, run, network.loss, repeat, profile, save)
 
 

@@ -1,4 +1,4 @@
-"""paddle-run --train"""
+"""paddle-run --train, and --eval"""
 
 import itertools
 import statistics
@@ -6,25 +6,35 @@ import typing
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 import click
 import msgspec
 
 from ..engine.io.feedfile import read_feeds
-from ..engine.io.files import require_storable, save_tensors, suffix_notes
-from ..engine.runtime.feed import Fed, unused_notes
+from ..engine.io.files import (
+    is_same_file,
+    require_apart,
+    require_storable,
+    save_tensors,
+    suffix_notes,
+)
+from ..engine.runtime.feed import unused_notes
 from ..engine.runtime.runner import Settings
 from ..engine.training import checkpoint
 from ..engine.training.checkpoint import Epoch, Progress
+from ..engine.training.evaluator import Evaluator
 from ..engine.training.objective import Head, Objective
 from ..engine.training.optimizers import LEARNING_RATES, Kind, Optimizer
+from ..engine.training.resuming import evaluate_again, recipe_of, resume
 from ..engine.training.sizing import Sizing
 from ..engine.training.trainer import Trainer
 from ..kernels.arrays import Array
-from ..kernels.errors import require
+from ..kernels.errors import located, require
 from . import options
+from .outputs import require_feeds_kept
 from .terminal import Terminal
-from .train_view import show_training
+from .train_view import show_evaluation, show_training
 
 training_options = options.stacked(
     click.option("--train", is_flag=True, help="Train on the examples in --feed."),
@@ -34,7 +44,7 @@ training_options = options.stacked(
         multiple=True,
         type=click.Path(readable=False),
         metavar="FILE",
-        help="Examples to evaluate after each epoch.",
+        help="Examples to evaluate, with --train after each epoch.",
     ),
     click.option("--loss", metavar="NAME", help="The output to minimise, or to put --head on."),
     click.option(
@@ -73,7 +83,11 @@ training_options = options.stacked(
         metavar="GLOB",
         help="Leave these parameters as they are. Repeatable.",
     ),
-    options.output_option("--checkpoint", help="Write this after each epoch, and resume from it."),
+    options.output_option(
+        "--checkpoint",
+        help="Write this after each epoch, and resume from it.",
+        may_replace=["save", "feeds"],
+    ),
 )
 
 
@@ -91,25 +105,53 @@ class Schedule:
     checkpoint: Path | None
 
 
+def run_evaluation(
+    terminal: Terminal, net: str, feeds: Sequence[str], settings: Settings, schedule: Schedule
+) -> None:
+    held_out = read_feeds(schedule.evals)
+    objective = Objective(schedule.loss, schedule.head)
+    sizing = Sizing(net, read_feeds(feeds) | held_out, settings, objective)
+    evaluator = Evaluator(sizing, settings, "--eval")
+    test = evaluator.held_out(held_out)
+    for note in evaluator.notes:
+        terminal.note(note)
+    evaluator.validate(test)
+    figures = asdict(evaluator.evaluate(test))
+    if terminal.wants_json:
+        terminal.json(_report(evaluator) | {"eval": figures})
+    else:
+        show_evaluation(terminal, evaluator.network.source, figures)
+
+
 def run_training(
     terminal: Terminal,
     net: str,
-    feed: Mapping[str, Fed],
+    feeds: Sequence[str],
     settings: Settings,
     schedule: Schedule,
     save: Path | None,
 ) -> None:
-    sizing = Sizing(net, feed, settings, Objective(schedule.loss, schedule.head), schedule.freeze)
+    feed, held_out, earlier = read_feeds(feeds), read_feeds(schedule.evals), None
+    if path := schedule.checkpoint:
+        is_apart = not save or save.resolve() != path.resolve()
+        require(is_apart, f"{path}: is --save and --checkpoint at once")
+        earlier = checkpoint.load(path) if path.exists() else None
+    objective, apart = Objective(schedule.loss, schedule.head), earlier[1] if earlier else ()
+    sizing = Sizing(net, feed, settings, objective, schedule.freeze, apart)
     rates = schedule.learning_rate, schedule.momentum, schedule.weight_decay
-    trainer = Trainer(sizing, feed, settings, Optimizer.of(schedule.optimizer, *rates))
-    network, held_out = trainer.network, read_feeds(schedule.evals)
+    trainer = Trainer(sizing, settings, Optimizer.of(schedule.optimizer, *rates))
+    network = trainer.network
+    save_parameters = _saver(terminal, trainer, feeds, save)
     for note in trainer.notes + unused_notes(network, held_out):
         terminal.note(note)
     test = trainer.held_out(held_out) if schedule.evals else None
     for data in filter(None, (trainer.data, test)):
         trainer.validate(data)
-    save_parameters = _saver(terminal, trainer, sizing, feed, save)
-    progress = _resumed(terminal, trainer, schedule, save)
+    in_place = save is not None and _starts_from(trainer, save)
+    progress = _resumed(terminal, trainer, schedule, earlier, in_place)
+    del earlier, apart  # the trainer has what it needs of those tensors
+    if progress.epochs:
+        evaluate_again(trainer, progress, test)
     losses, epochs = progress.losses, progress.epochs
 
     try:
@@ -127,11 +169,11 @@ def run_training(
             save_parameters(save)
     except KeyboardInterrupt:
         if save and trainer.steps:
-            save_parameters(_unfinished_path(save, [feed.get(k) for k in trainer.parameters()]))
+            # A checkpoint needs the starting weights as they are, to know its run by.
+            save_parameters(_unfinished_path(save, in_place and not schedule.checkpoint))
         raise
 
-    report = {"network": network.source, "device": str(settings.device), "seed": settings.seed}
-    report |= {"batch": trainer.batch, "steps": len(losses)}
+    report = _report(trainer) | {"steps": len(losses)}
     report |= {"loss": epochs[-1].loss, "eval": epochs[-1].eval}
     if terminal.wants_json:
         terminal.json(report | {"epochs": msgspec.to_builtins(epochs)})
@@ -139,18 +181,29 @@ def run_training(
         show_training(terminal, network.source, losses, epochs)
 
 
+def _report(evaluator: Evaluator) -> dict[str, Any]:
+    settings = evaluator.settings
+    report = {"network": evaluator.network.source, "device": str(settings.device)}
+    return report | {"seed": settings.seed, "batch": evaluator.batch}
+
+
 def _saver(
-    terminal: Terminal, trainer: Trainer, sizing: Sizing, feed: Mapping[str, Fed], save: Path | None
+    terminal: Terminal, trainer: Trainer, feeds: Sequence[str], save: Path | None
 ) -> Callable[[Path], None]:
     """Whatever could refuse the file does so now."""
     write: Callable[[Path, Mapping[str, Array]], None] = save_tensors
-    fed: dict[str, Array] = {}
-    if save and sizing.model and save.suffix.lower() == ".onnx":
-        write = sizing.model.writer().save
-        fed = {name: each.array for name, each in feed.items()}  # a constant too may be replaced
+    network, model, fed = trainer.network, trainer.sizing.model, dict[str, Array]()
+    sources, names = network.files, list(trainer.parameters())
+    if save and model and save.suffix.lower() == ".onnx":
+        write, names = model.writer().save, []
+        fed = trainer.data.inputs.fed  # a constant too may be replaced
+        sources = () if is_same_file(save, model.path) else sources
     elif save:
-        require_storable(save, names := list(trainer.parameters()))
-        for note in suffix_notes(save, names):
+        require_storable(save, names)
+    if save:
+        require_apart(save, "--save", sources, f"what {network.source} is read from")
+        require_feeds_kept(save, feeds, network, names)
+        for note in suffix_notes(save, names) if names else ():
             terminal.note(note)
 
     def save_parameters(path: Path) -> None:
@@ -161,32 +214,34 @@ def _saver(
 
 
 def _resumed(
-    terminal: Terminal, trainer: Trainer, schedule: Schedule, save: Path | None
+    terminal: Terminal,
+    trainer: Trainer,
+    schedule: Schedule,
+    earlier: tuple[Progress, dict[str, Array]] | None,
+    in_place: bool,
 ) -> Progress:
     if (path := schedule.checkpoint) is None:
         return Progress({})
-    require(
-        not save or save.resolve() != path.resolve(), f"{path}: is --save and --checkpoint at once"
-    )
     checkpoint.require_fit(path, trainer.state)
-    if not path.exists():
-        return Progress(trainer.recipe)
-    progress, state = checkpoint.load(path, trainer.recipe, trainer.state)
-    done = len(progress.epochs)
-    require(
-        done <= schedule.epochs,
-        f"{path}: is {done} epochs in, which is past --epochs {schedule.epochs}",
-    )
-    trainer.restore(state, len(progress.losses))
+    if earlier is None:
+        return Progress(recipe_of(trainer))
+    done = len(earlier[0].epochs)
+    with located(path):
+        resume(trainer, *earlier, in_place)
+        past = f"is {done} epochs in, which is past --epochs {schedule.epochs}"
+        require(done <= schedule.epochs, past)
     terminal.note(f"resuming from {path} after epoch {done}")
-    return progress
+    return earlier[0]
 
 
-def _unfinished_path(save: Path, starts: Sequence[Fed | None]) -> Path:
-    """A file may hold better weights than an unfinished run's, unless the run began from them."""
-    if not save.is_file():
-        return save
-    if all(fed and Path(fed.source).resolve() == save.resolve() for fed in starts):
+def _starts_from(trainer: Trainer, path: Path) -> bool:
+    starts = (trainer.sizing.feed.get(name) for name in trainer.parameters())
+    return all(fed and is_same_file(Path(fed.source), path) for fed in starts)
+
+
+def _unfinished_path(save: Path, replaces: bool) -> Path:
+    """A file may hold better weights than an unfinished run's."""
+    if replaces or not save.is_file():
         return save
     others = (save.with_stem(f"{save.stem}.interrupted-{n}") for n in itertools.count(1))
     return next(path for path in others if not path.exists())

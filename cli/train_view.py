@@ -1,6 +1,7 @@
 """A training run's report: the loss curve, and a row for each epoch."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -43,10 +44,18 @@ def show_training(
     terminal.line(f"{source}: {summary}", "bold")
 
 
+def show_evaluation(terminal: Terminal, source: str, evaluation: Mapping[str, Any]) -> None:
+    summary = ", ".join(f"{key} {value}" for key, value in _scores(evaluation).items())
+    terminal.line(f"{source}: {evaluation['examples']} examples, {summary}", "bold")
+
+
 def _figures(epoch: Epoch) -> dict[str, str]:
     figures = {"epoch": str(epoch.epoch), "loss": f"{epoch.loss:.4g}"}
-    if evaluation := epoch.eval:
-        figures["eval loss"] = f"{evaluation['loss']:.4g}"
-        if evaluation["accuracy"] is not None:
-            figures["accuracy"] = f"{evaluation['accuracy']:.1%}"
-    return figures
+    return figures | (_scores(epoch.eval) if epoch.eval else {})
+
+
+def _scores(evaluation: Mapping[str, Any]) -> dict[str, str]:
+    scores = {"eval loss": f"{evaluation['loss']:.4g}"}
+    if evaluation["accuracy"] is not None:
+        scores["accuracy"] = f"{evaluation['accuracy']:.1%}"
+    return scores

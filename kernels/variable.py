@@ -35,6 +35,10 @@ class Variable(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_f
     def is_float(self) -> bool:
         return self.dtype != "int64"
 
+    @property
+    def can_be_drawn(self) -> bool:
+        return self.is_float or self.range is not None
+
     def validated(self) -> "Variable":
         """This variable with its shape filled in and its literal value as an array."""
         sources = [key for key in ("value", "range", "fill") if getattr(self, key) is not None]

@@ -5,6 +5,7 @@ import itertools
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from ...kernels.concurrency import cached_property
 from ...kernels.declaration import GRAD, Saved
@@ -38,6 +39,10 @@ class Network:
     """The name that each later value, such as `h@1`, overwrites. None goes by the names."""
     notes: tuple[str, ...] = ()
     """What its user should know of how it was read."""
+    aliases: Mapping[str, str] = field(default_factory=dict)
+    """For each other name of a tied weight, its variable."""
+    files: tuple[Path, ...] = ()
+    """Those that it was read from."""
     forward: "Network | None" = field(default=None, init=False, compare=False, repr=False)
     """The network that `with_backward` made this one from."""
 
@@ -58,9 +63,10 @@ class Network:
 
     def without_gradients(self, patterns: Iterable[str]) -> "Network":
         """Each pattern is a name, or else a glob."""
-        known = [*self.variables, *self.net.outputs]
+        known = [*self.variables, *self.net.outputs, *self.aliases]
         matches = ([p] if p in known else fnmatch.filter(known, p) or [p] for p in patterns)
-        network = replace(self, no_grad=(*self.no_grad, *itertools.chain(*matches)))
+        names = (self.aliases.get(name, name) for name in itertools.chain(*matches))
+        network = replace(self, no_grad=(*self.no_grad, *names))
         with located(self.source):
             network.validate()
         return network
@@ -90,6 +96,15 @@ class Network:
                 tensors[names.fresh(f"{name}@0")] = name
                 tensors |= {later: later for later in history[1:-1]}
         return tensors
+
+    @property
+    def inputs(self) -> list[str]:
+        """The variables that are no parameters, and have no values of their own."""
+        return [
+            name
+            for name, v in self.variables.items()
+            if not v.parameter and v.value is None and v.fill is None
+        ]
 
     @property
     def frozen(self) -> set[str]:

@@ -4,7 +4,7 @@ import errno
 import os
 import stat
 import zipfile
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, BinaryIO
@@ -52,6 +52,8 @@ def suffix_notes(path: Path, names: Collection[str]) -> list[str]:
     """What to tell a user whose suffix cannot be honoured. Version 0.1.0 took it, so it works."""
     if path.suffix.lower() == ".onnx":
         return [f"{path} will be an .npz archive, since only a trained ONNX model is saved as one"]
+    if path.suffix.lower() == ".pdparams":
+        return [f"{path} will be an .npz archive, which Paddle reads through numpy.load"]
     if path.suffix.lower() != ".npy" or len(names) == 1:
         return []
     return [f"{path} will be an .npz archive, since an .npy holds one tensor and not {len(names)}"]
@@ -80,6 +82,17 @@ def require_writable(path: Path) -> None:
             _try_beside(Path(os.path.realpath(path)))
         elif not os.access(path, os.W_OK):  # opening a pipe would wait for its reader
             raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
+
+
+def is_same_file(a: Path, b: Path) -> bool:
+    """Under whichever names and links. A device or a pipe is not replaced, so it never is."""
+    return os.path.isfile(a) and os.path.isfile(b) and a.samefile(b)  # noqa: PTH113  (never raises)
+
+
+def require_apart(output: Path, flag: str, inputs: Iterable[Path], kind: str) -> None:
+    for path in inputs:
+        problem = f"{flag} {output} would replace {kind}; name another file"
+        require(not is_same_file(output, path), problem)
 
 
 def require_writable_folder(folder: Path) -> None:

@@ -1,6 +1,5 @@
 """Network files."""
 
-import contextlib
 import json
 from collections.abc import Collection, Mapping
 from dataclasses import replace
@@ -11,7 +10,6 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from ...kernels.arrays import Array
 from ...kernels.attributes import Positive
 from ...kernels.errors import InputError, Problems, located, require, unknown
 from ...kernels.spec import Shape
@@ -29,7 +27,7 @@ from ..runtime.runner import Settings
 from .feedfile import read_tensors
 from .files import replacing, save_tensors
 from .jsonfile import parse_json, read_json, require_small, strict
-from .onnx import open_model
+from .onnx import is_model, open_model
 
 FORMAT = 1
 _MAX_INLINE = 1024
@@ -64,17 +62,12 @@ def load_network(
 
 
 def load_for(net: str, feed: Mapping[str, Fed], settings: Settings) -> Network:
-    values = {name: fed.array for name, fed in feed.items()}
-    shapes = {name: value.shape for name, value in values.items()}
-    return _load(net, {**settings.shapes, **shapes}, settings.batch, values)
-
-
-def is_onnx(path: Path) -> bool:
-    return path.suffix.lower() == ".onnx" and path.exists() and not _is_saved_network(path)
+    shapes = {name: fed.array.shape for name, fed in feed.items()}
+    return _load(net, {**settings.shapes, **shapes}, settings.batch, feed)
 
 
 def _load(
-    net: str | Path, shapes: Mapping[str, Shape], batch: int | None, fed: Mapping[str, Array]
+    net: str | Path, shapes: Mapping[str, Shape], batch: int | None, feed: Mapping[str, Fed]
 ) -> Network:
     path, bundled = Path(net), bundled_networks()
     with located(net):
@@ -84,10 +77,11 @@ def _load(
             close = Vocabulary(bundled).nearest(path.stem)
             hint = f"did you mean {close!r}?" if close else f"those are {', '.join(bundled)}"
             raise InputError(f"no such file, and no bundled network; {hint}")
-        if is_onnx(path):
-            return open_model(path).network(shapes, batch, fed)
+        if is_model(path):
+            return open_model(path, feed).network(shapes, batch)
         document = read_json(path)
-    return read_network(document, str(net), path.parent)
+    network = read_network(document, str(net), path.parent)
+    return replace(network, files=(path, *network.files))
 
 
 @collector_paused()
@@ -131,7 +125,7 @@ def save_network(network: Network, path: Path) -> list[Path]:
         if network.imported and variable.value is not None
         if variable.parameter or not 0 < variable.value.size <= _MAX_INLINE
     }
-    archive = path.with_suffix(".weights.npz")
+    archive = weights_beside(path)
     content = _text(network, large, archive.name).encode(errors="backslashreplace")
     with located(f"{path}: not saved, since it could not be loaded again"):
         require_small(content)
@@ -144,6 +138,10 @@ def save_network(network: Network, path: Path) -> list[Path]:
         if large:
             save_tensors(archive, large)
     return [path, archive] if large else [path]
+
+
+def weights_beside(path: Path) -> Path:
+    return path.with_suffix(".weights.npz")
 
 
 def _text(network: Network, large: Collection[str], archive: str) -> str:
@@ -193,15 +191,6 @@ def _earlier_overwrites(document: Document, net: NetOp) -> dict[str, str]:
     return by_name if bare and strict([describe(op) for op in net.ops]) == document.ops else {}
 
 
-def _is_saved_network(path: Path) -> bool:
-    """A network is saved as JSON under any suffix. No ONNX model starts with a brace."""
-    if not path.is_file():  # a pipe would wait
-        return False
-    with contextlib.suppress(OSError), path.open("rb") as file:
-        return file.read(1) == b"{"
-    return False
-
-
 def _with_weights(network: Network, folder: Path, name: str) -> Network:
     require(name == Path(name).name, f"{name!r} must be the bare name of a file beside the network")
     variables = dict(network.variables)
@@ -211,7 +200,7 @@ def _with_weights(network: Network, folder: Path, name: str) -> Network:
         with located(f"{name}: {key!r}"):
             stored = msgspec.structs.replace(variables[key], value=value, range=None, fill=None)
             variables[key] = stored.validated()
-    return replace(network, variables=variables, imported=True)
+    return replace(network, variables=variables, imported=True, files=(folder / name,))
 
 
 def _require_inputs(net: NetOp, declared: list[str]) -> None:

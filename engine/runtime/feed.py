@@ -26,6 +26,8 @@ class Fed:
     source: str = "feed"
     by_name: bool = False
     """The user typed this name, so it cannot be a stray member of an archive."""
+    alias: str | None = None
+    """The name that it has in a model, if its file has two for it, as Paddle's do."""
 
 
 @dataclass
@@ -47,6 +49,22 @@ class Inputs:
         return values
 
 
+def by_own_names(
+    feed: Mapping[str, Fed], known: Collection[str], aliases: Mapping[str, str]
+) -> dict[str, Fed]:
+    """`feed` with each tensor under the `known` name that it stands for, if there is one."""
+    named: dict[str, Fed] = {}
+    given_as: dict[str, str] = {}
+    for name, fed in feed.items():
+        own = next((v for v in (name, aliases.get(name), fed.alias) if v and v in known), name)
+        if (other := named.get(own)) and other.source == fed.source:
+            is_same = np.array_equal(other.array, fed.array, equal_nan=True)
+            problem = f"{given_as[own]!r} and {name!r} differ, but the net has them tied"
+            require(is_same, f"{fed.source}: {problem}")
+        named[own], given_as[own] = fed, name
+    return named
+
+
 def settle_inputs(
     network: Network,
     feed: Mapping[str, Fed],
@@ -57,6 +75,7 @@ def settle_inputs(
     """`dtype` replaces every float type. `shapes`, then `batch`, settle what the feed does not."""
     inputs, problems = Inputs(network), Problems()
     shapes, variables = dict(shapes or {}), network.variables
+    feed = by_own_names(feed, variables, network.aliases)
     for name, shape in shapes.items():
         with problems.at(f"{network.source}: --shape"):
             if name not in variables:
@@ -116,6 +135,7 @@ def unused_notes(
 ) -> list[str]:
     """Notes on fed tensors that nothing takes. One that looks like a slip is refused instead."""
     takes = [*network.variables, *used]
+    feed = by_own_names(feed, set(takes), network.aliases)
     taken = {*takes, *(name + OFFSETS for name in network.variables)}
     unfed = [name for name in takes if name not in feed]
     unfed += (
@@ -130,13 +150,27 @@ def unused_notes(
         with problems.at(fed.source):
             if fed.by_name:
                 raise InputError(known.unknown("variable", name))
+            if fed.alias:
+                _require_same_numbering(network, name, fed, unfed)
             # What an earlier run saved is no slip, however close its name.
             is_result = _DERIVED.sub("", name) in results or name in results
             if not is_result and (close := missing.nearest(name, cutoff=0.75)):
                 raise InputError(f"the net has no variable {name!r}; did you mean {close!r}?")
             unused.setdefault(fed.source, []).append(repr(name))
     problems.raise_any()
-    return [f"{source}: not used by the net: {_some(names)}" for source, names in unused.items()]
+    return [f"{source}: not used by the net: {listed(names)}" for source, names in unused.items()]
+
+
+def _require_same_numbering(network: Network, name: str, fed: Fed, unfed: list[str]) -> None:
+    """Paddle numbers layers as a process creates them, so two copies of a model differ in names."""
+    for other in unfed:
+        variable = network.variables.get(other)
+        is_twin = re.sub(r"_\d+\.", ".", other) == re.sub(r"_\d+\.", ".", fed.alias or "")
+        require(
+            not (is_twin and variable and variable.shape == fed.array.shape),
+            f"holds {name!r} as {fed.alias!r}, which the net lacks, and nothing for {other!r}; "
+            "save the model and its weights from layers that were created in the same order",
+        )
 
 
 def _require_fit(name: str, shape: Shape, variable: Variable) -> None:
@@ -162,6 +196,6 @@ def _open_sizes(
     return sizes
 
 
-def _some(names: list[str]) -> str:
-    more = f" and {len(names) - 5} more" if len(names) > 5 else ""
-    return ", ".join(names[:5]) + more
+def listed(names: list[str], most: int = 5) -> str:
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more

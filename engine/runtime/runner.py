@@ -19,6 +19,7 @@ from ..graph.network import Network
 from .call import Call, Context, KernelChoice
 from .executor import Program
 from .feed import OFFSETS, Fed, Inputs, require_room_for_offsets, settle_inputs, unused_notes
+from .needs import drawn_notes, unfed_and_idle, without_readers
 from .non_finite import NonFinite, Origin
 
 
@@ -48,17 +49,23 @@ class Run:
         fetch: Sequence[str] = (),
     ) -> None:
         feed, settings = feed or {}, settings or Settings()
-        self.network = network
-        seeds = _seed_names(network)
-        self.notes = [*network.notes, *unused_notes(network, feed, seeds)]
+        self.notes = [*network.notes, *unused_notes(network, feed, _seed_names(network))]
         inputs = settle_inputs(network, feed, settings.dtype, settings.batch, settings.shapes)
-        _feed_seeds(inputs, {seeds[name]: feed[name] for name in seeds if name in feed})
         with located(network.source):
             self.fetched = _matching(network, fetch) if fetch else network.results()
+        idle = unfed_and_idle(network, self.fetched.values(), inputs.fed)
+        self.notes += drawn_notes(network, inputs.fed, idle)
+        if not inputs.fed:  # a wholly drawn run leaves out only what cannot be drawn
+            idle = {name for name in idle if not network.variables[name].can_be_drawn}
+        self.network = inputs.network = network = without_readers(network, idle)
+        seeds = _seed_names(network)
+        _feed_seeds(inputs, {seeds[name]: feed[name] for name in seeds if name in feed})
+        with located(network.source):
             keep = self.fetched.values() if settings.optimize else None
+            inputs.specs = {k: spec for k, spec in inputs.specs.items() if k not in idle}
             optimized = network if keep is None else _fused(network, inputs, keep)
             self.program = _program(optimized, inputs.specs, keep, settings.context())
-        values = inputs.values(settings.seed)
+        values = inputs.values(settings.seed, without=idle)
         with located(network.source):
             self.program.feed(values)
 
@@ -122,7 +129,7 @@ def _fused(network: Network, inputs: Inputs, keep: Collection[str]) -> Network:
     values = {name.removesuffix(GRAD) for name in keep}
     if not values <= {*forward.variables, *forward.net.outputs}:
         return network
-    specs = {name: inputs.specs[name] for name in forward.variables}
+    specs = {name: spec for name, spec in inputs.specs.items() if name in forward.variables}
     changed = fused(forward, specs, {*values, *keep}, inputs.fed)
     if changed is forward:
         return network

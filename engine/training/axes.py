@@ -4,8 +4,6 @@ A file can only hint at it: a first axis may be time, and a null one a length. B
 examples, unlike that of time steps or features, does not change the loss, and that can be tried.
 """
 
-from collections.abc import Mapping
-
 import numpy as np
 
 from ...kernels.arrays import Array
@@ -13,7 +11,6 @@ from ...kernels.errors import InputError, UserCodeError
 from ..graph.net import NetOp
 from ..graph.network import Network
 from ..graph.subnets import subnets
-from ..runtime.feed import Fed
 from ..runtime.runner import Settings
 from .dataset import Axes, Dataset, example_names
 from .sizing import Sizing
@@ -23,7 +20,7 @@ DEFAULT_BATCH = 64
 _TRIAL_BATCH = 4
 
 
-def find_examples(sizing: Sizing, feed: Mapping[str, Fed], settings: Settings) -> Dataset:
+def find_examples(sizing: Sizing, settings: Settings, flag: str) -> Dataset:
     """Along each input's only null axis, or its first: whichever alone stands the trial."""
     network = sizing.network
     shapes = {name: network.variables[name].shape or () for name in example_names(network)}
@@ -35,7 +32,7 @@ def find_examples(sizing: Sizing, feed: Mapping[str, Fed], settings: Settings) -
     errors, fitting = [], []
     for axes in candidates:
         try:
-            data = Dataset(network, axes, feed, settings.dtype, "--feed")
+            data = Dataset(network, axes, sizing.feed, settings.dtype, flag)
             if _order_matters(sizing, data, settings):
                 cause = f"the loss changes with the order along {_text(data.axes)}"
                 raise _unclear(network, cause, "make the number of examples each input's only null")

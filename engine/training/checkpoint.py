@@ -45,10 +45,7 @@ def save(path: Path, progress: Progress, state: Mapping[str, Array]) -> None:
     save_tensors(path, {"format": np.array(FORMAT), "progress": text, **tensors})
 
 
-def load(
-    path: Path, recipe: Mapping[str, Any], like: Mapping[str, Array]
-) -> tuple[Progress, dict[str, Array]]:
-    """Refuses one that another command wrote, which would neither continue nor be kept."""
+def load(path: Path) -> tuple[Progress, dict[str, Array]]:
     tensors = read_tensors(path)
     with located(path):
         require({"format", "progress"} <= tensors.keys(), "is not a checkpoint")
@@ -60,16 +57,5 @@ def load(
             progress = msgspec.convert(json.loads(tensors["progress"].tobytes()), Progress)
         except (ValueError, RecursionError) as error:
             raise InputError(f"its progress is damaged: {error}") from None
-        if others := [key for key, value in recipe.items() if progress.recipe.get(key) != value]:
-            raise InputError(
-                f"is from a run that differs in {', '.join(others)}; "
-                "repeat that run's command, or name another file"
-            )
-        state = {name: tensors.get(_STATE + name) for name in like}
-        for name, value in state.items():
-            alike = value is not None and (value.shape, value.dtype) == (
-                like[name].shape,
-                like[name].dtype,
-            )
-            require(alike, f"does not hold {name!r} as this net has it")
-    return progress, state
+        require(progress.losses and progress.epochs, "its progress is damaged: it has no steps")
+    return progress, {k.removeprefix(_STATE): v for k, v in tensors.items() if k.startswith(_STATE)}

@@ -21,11 +21,7 @@ Axes = Mapping[str, int]
 
 def example_names(network: Network) -> list[str]:
     """The variables that change from batch to batch: those with no values of their own."""
-    return [
-        name
-        for name, v in network.variables.items()
-        if v.shape and not v.parameter and v.value is None and v.fill is None
-    ]
+    return [name for name in network.inputs if network.variables[name].shape]
 
 
 def _with_open_batch(network: Network, axes: Axes) -> Network:

@@ -4,6 +4,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
+import numpy as np
+
+from ...kernels.arrays import Array
 from ...kernels.errors import InputError, require, unknown
 from ...kernels.spec import Shape, Spec
 from ...kernels.variable import Variable
@@ -15,6 +18,8 @@ from ..graph.network import Network
 
 Head = Literal["cross-entropy", "mse"]
 LABEL = "label"
+IGNORED = -100
+"""The label that marks padding for a cross-entropy head, as in PyTorch and Paddle."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +56,27 @@ class Objective:
             if any(op.type == "softmax" and scores in op.writes for op in network.net.leaves()):
                 yield f"{scores!r} holds probabilities, but --head cross-entropy takes logits"
 
+    def counted(self, batch: Mapping[str, Array]) -> Array | None:
+        """Which labels the loss is the mean over, if it may leave some out."""
+        return batch[LABEL].ravel() != IGNORED if self.head == "cross-entropy" else None
+
+    def weight(self, batch: Mapping[str, Array], examples: int) -> int:
+        """Of a batch's loss, in the loss of many batches."""
+        return examples if (counted := self.counted(batch)) is None else int(counted.sum())
+
+    def require_classes(
+        self, batch: Mapping[str, Array], network: Network, specs: Mapping[str, Spec]
+    ) -> None:
+        """In the user's own terms: the head's ops know only a flat copy of the labels."""
+        if self.head == "cross-entropy":
+            scorer = next(op for op in network.net.ops[-1].leaves() if "Label" in op.input_slots)
+            labels, classes = batch[LABEL], specs[scorer.input("X")].shape[-1]
+            for index in np.argwhere(((labels < 0) | (labels >= classes)) & (labels != IGNORED)):
+                raise InputError(
+                    f"{LABEL!r} holds {labels[*index]} at {index.tolist()}, outside the range 0 to "
+                    f"{classes - 1}; only {IGNORED} is ignored"
+                )
+
     def _headed(self, network: Network, scores: str, spec: Spec, label: Shape) -> Network:
         names, ops = (
             Names([*network.variables, *network.net.outputs, LABEL]),
@@ -61,6 +87,14 @@ class Objective:
             output = names.fresh(f"{inputs[0]}@{kind}")
             ops.append({"type": kind, "inputs": inputs, "outputs": [output], "attrs": attrs})
             return output
+
+        constants: dict[str, Variable] = {}
+
+        def constant(purpose: str, value: int) -> str:
+            constants[name := names.fresh(f"{LABEL}@{purpose}")] = Variable(
+                (), np.array(value), "int64"
+            )
+            return name
 
         shape = spec.shape if self.head == "mse" else spec.shape[:-1]
         shape = next((each for each in _spellings(shape) if len(each) == len(label)), shape)
@@ -73,17 +107,23 @@ class Objective:
             error = add(
                 "elementwise_sub", *(add("reshape", v, shape=[-1]) for v in (scores, LABEL))
             )
-            costs = add("elementwise_mul", error, error)
+            loss = add("mean", add("elementwise_mul", error, error))
         else:
             variable = Variable(shape, dtype="int64", offsets=spec.offsets)
             rows = add("reshape", scores, shape=[-1, spec.shape[-1]])
             labels = LABEL if len(shape) == 1 else add("reshape", LABEL, shape=[-1])
-            costs = add("softmax_with_cross_entropy", rows, labels)
-        loss = add("mean", costs)
+            counted = add("compare", labels, constant("ignored", IGNORED), relation="not_equal")
+            known = add("where", counted, labels, constant("first", 0))
+            costs = add("softmax_with_cross_entropy", rows, known)
+            total = add("reduce_sum", add("where", counted, costs, add("fill_zeros_like", costs)))
+            count = add("integer_reduce", counted, reduction="sum", axes=[0])
+            # A batch that is all padding has a loss of 0, and not NaN.
+            count = add("integer_binary", count, constant("one", 1), operation="maximum")
+            loss = add("elementwise_div", total, add("cast_like", count, total))
         head = create_net(ops).map(lambda op: replace(op, place="--head"))
         return replace(
             network,
-            variables={**network.variables, LABEL: variable},
+            variables={**network.variables, LABEL: variable, **constants},
             net=NetOp([*network.net.ops, head]).seal(),
             loss=loss,
             no_grad=(*network.no_grad, LABEL),

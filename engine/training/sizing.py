@@ -6,7 +6,8 @@ A network file serves them all. An ONNX model is converted for each, since its s
 import fnmatch
 import functools
 import zlib
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,13 +19,13 @@ from ...kernels.errors import InputError, located, require, unknown
 from ...kernels.spec import Shape, Spec
 from ...kernels.variable import cast
 from ..graph.descriptions import describe
-from ..graph.names import Names
 from ..graph.network import Network
-from ..graph.op import Op
-from ..io.netfile import is_onnx, load_for
-from ..io.onnx import open_model
-from ..runtime.feed import OFFSETS, Fed, settle_inputs
+from ..io.netfile import load_for
+from ..io.onnx import is_model, open_model
+from ..runtime.feed import OFFSETS, Fed, by_own_names, settle_inputs
+from ..runtime.needs import unfed_and_idle, without_readers
 from ..runtime.runner import Settings
+from .modes import in_training_mode
 from .objective import LABEL, Objective
 
 Open = tuple[int | None, ...]
@@ -40,34 +41,32 @@ class Sizing:
         settings: Settings,
         objective: Objective,
         freeze: Sequence[str] = (),
+        apart: Collection[str] = (),
     ) -> None:
-        self._feed, self._settings = feed, settings
-        self._objective, self._freeze = objective, freeze
-        self._values = {name: fed.array for name, fed in feed.items()}
+        """`apart` are tensors that a checkpoint has trained on their own."""
+        self._settings, self.objective, self.freeze = settings, objective, freeze
         self._converted = functools.lru_cache(4)(self._convert)
         self.model = None
-        if not is_onnx(Path(net)):
+        if not is_model(Path(net)):
             bare = load_for(net, feed, settings)
+            self.feed = by_own_names(feed, bare.variables, {})
             declared = {name: variable.shape or () for name, variable in bare.variables.items()}
         else:
             with located(net):
-                self.model = open_model(Path(net))
-                declared = self.model.declared
-                shapes = {name: self._trial_shape(name, declared) for name in feed}
-                bare = self.model.network(
-                    {**settings.shapes, **shapes}, settings.batch, self._values
-                )
-        self._inputs = [
-            name for name, v in bare.variables.items() if v.value is None and v.fill is None
-        ]
+                self.model = open_model(Path(net), feed, apart)
+                self.feed, declared = self.model.feed, self.model.declared
+                shapes = {name: self._trial_shape(name, declared) for name in self.feed}
+                bare = self.model.network({**settings.shapes, **shapes}, settings.batch)
+        self._keys = {key: fed.alias for key, fed in feed.items() if fed.alias}
         with located(net):
-            self.network = self._opened(self._completed(bare), bare, declared)
+            network = self._completed(bare)
+            self._inputs = [
+                name
+                for name, v in bare.variables.items()
+                if v.value is None and v.fill is None and name in network.variables
+            ]
+            self.network = self._opened(network, bare, declared)
         self.notes = [f"{net}: {doubt}" for doubt in objective.doubts(bare)]
-        if self.model and (folded := self.model.folded_parameters()):
-            self.notes.append(
-                f"{net}: the exporter folded or merged parameters, such as {folded[0]!r}, so tied "
-                "ones may train apart and equal ones as one; docs/onnx.md says how to export"
-            )
 
     def at(
         self, specs: Mapping[str, Spec], values: Mapping[str, Array]
@@ -94,22 +93,24 @@ class Sizing:
         """Of the ops, and of the values that the file states and the feed leaves alone."""
         crc = zlib.crc32(ascii(describe(self.network.net)).encode())
         for name, variable in self.network.variables.items():
-            if variable.value is not None and name not in self._feed:
+            if variable.value is not None and name not in self.feed:
                 crc = zlib.crc32(variable.value.tobytes(), crc)
         return crc
 
     def _convert(self, shapes: tuple[tuple[str, Shape], ...]) -> Network:
         assert self.model is not None
         with located(self.network.source):
-            network = self._completed(
-                self.model.network(dict(shapes), None, self._values, strict=False)
+            network = self._completed(self.model.network(dict(shapes), strict=False))
+            others = {*_parameters(network)} ^ {*_parameters(self.network)}
+            require(
+                not others, f"uses {min(others, default='')!r} only for some sizes of its inputs"
             )
         same = {name: v for name, v in self.network.variables.items() if v.parameter}  # one copy
         return replace(network, variables={k: same.get(k, v) for k, v in network.variables.items()})
 
     def _trial_shape(self, name: str, declared: Mapping[str, Open]) -> Shape:
         """Where the model fixes a size, the feed may hold more examples than that."""
-        shape, sizes = self._values[name].shape, declared.get(name, ())
+        shape, sizes = self.feed[name].array.shape, declared.get(name, ())
         fits = len(sizes) == len(shape)
         return (
             tuple(n if size is None else size for size, n in zip(sizes, shape)) if fits else shape
@@ -118,23 +119,42 @@ class Sizing:
     def _completed(self, network: Network) -> Network:
         specs: Mapping[str, Spec] = {}
         label: Shape = ()
-        if self._objective.head:
-            require(LABEL in self._feed, f"--head needs a fed {LABEL!r}")
-            specs, label = self._specs(network), self._values[LABEL].shape
-        network = self._objective.of(network, specs, label)
+        if self.objective.head:
+            require(LABEL in self.feed, f"--head needs a fed {LABEL!r}")
+            specs, label = self._specs(network), self.feed[LABEL].array.shape
+        network = self.objective.of(network, specs, label)
+        frozen = self._frozen(network)
         if self.model:
-            network = _with_running_statistics(network, self._freeze)
-        parameters = [name for name, variable in network.variables.items() if variable.parameter]
-        for pattern in self._freeze:
-            if not (names := _matching(parameters, pattern)):
-                raise InputError(f"--freeze: {unknown('parameter', pattern, parameters)}")
-            network = replace(network, no_grad=(*network.no_grad, *names))
-        return network
+            network = in_training_mode(network, self.model, frozen)
+        results = [network.tensors[name] for name in (network.loss or "", *_parameters(network))]
+        idle = unfed_and_idle(network, results, self.feed)
+        variables = {name: v for name, v in network.variables.items() if name not in idle}
+        network = without_readers(network, idle)
+        return replace(network, variables=variables, no_grad=(*network.no_grad, *frozen))
+
+    def _frozen(self, network: Network) -> list[str]:
+        """A parameter goes by each of its names, and by those of what it was folded from."""
+        statistics = (op.reads[3:] for op in network.net.leaves() if op.type == "batch_norm")
+        own = [*_parameters(network), *(name for each in statistics for name in each)]
+        named = defaultdict[str, list[str]](list, {name: [name] for name in own})
+        others = [*network.aliases.items(), *self._keys.items()]
+        if self.model:
+            origins = self.model.record.origins.items()
+            others += ((origin, name) for name, each in origins for origin in each)
+        for other, name in others:
+            if name in named:
+                named[other].append(name)
+        frozen: list[str] = []
+        for pattern in self.freeze:
+            if not (names := matching(list(named), pattern)):
+                raise InputError(f"--freeze: {unknown('parameter', pattern, named)}")
+            frozen += (name for each in names for name in named[each])
+        return frozen
 
     def _specs(self, network: Network) -> dict[str, Spec]:
         """With the sizes that it declares, and the feed's for those that it leaves open."""
         is_open = {name for name, v in network.variables.items() if None in (v.shape or ())}
-        feed = {k: fed for k, fed in self._feed.items() if k.removesuffix(OFFSETS) in is_open}
+        feed = {k: fed for k, fed in self.feed.items() if k.removesuffix(OFFSETS) in is_open}
         return settle_inputs(network, feed, self._settings.dtype).specs
 
     def _opened(self, network: Network, bare: Network, declared: Mapping[str, Open]) -> Network:
@@ -142,7 +162,7 @@ class Sizing:
         shapes = {
             k: declared.get(k, (None,) * len(bare.variables[k].shape or ())) for k in self._inputs
         }
-        if self._objective.head:
+        if self.objective.head:
             specs = self._specs(bare)
             sizes = {
                 n for k, shape in shapes.items() for d, n in zip(shape, specs[k].shape) if d is None
@@ -155,27 +175,9 @@ class Sizing:
         return replace(network, variables={**network.variables, **opened})
 
 
-def _matching(names: Sequence[str], pattern: str) -> list[str]:
+def matching(names: Sequence[str], pattern: str) -> list[str]:
     return [pattern] if pattern in names else fnmatch.filter(names, pattern)
 
 
-def _with_running_statistics(network: Network, freeze: Sequence[str]) -> Network:
-    """A batch norm that was exported in training mode overwrites its stored mean and variance."""
-    names, overwrites = Names([*network.variables, *network.net.outputs]), dict[str, str]()
-    latest: dict[str, str] = {}
-
-    def updating(op: Op) -> Op:
-        stored = op.reads[3:] if op.type == "batch_norm" and not op.attrs["is_test"] else ()
-        is_frozen = any(_matching(stored, pattern) for pattern in freeze)
-        if is_frozen or not (stored and all(name in network.variables for name in stored)):
-            return op
-        op = op.renamed(lambda name: latest.get(name, name), str)  # a layer may be called twice
-        mean, variance = (names.fresh(name) for name in stored)
-        latest.update(zip(stored, (mean, variance)))
-        overwrites.update(zip((mean, variance), stored))
-        outputs = {**op.output_slots, "MeanOut": (mean,), "VarianceOut": (variance,)}
-        return replace(op, output_slots=outputs)
-
-    net, variables = network.net.map(updating), dict(network.variables)
-    variables |= {name: changed(variables[name], parameter=True) for name in latest}
-    return replace(network, net=net, variables=variables, overwrites=overwrites)
+def _parameters(network: Network) -> list[str]:
+    return [name for name, variable in network.variables.items() if variable.parameter]

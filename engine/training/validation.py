@@ -1,7 +1,6 @@
 """Refuses before the first step what would stop a later one: a batch's size, or an illegal id."""
 
 import math
-import statistics
 from collections.abc import Mapping
 
 import numpy as np
@@ -29,13 +28,15 @@ def validate(
         which = f"a last batch of {count}" if count < batch else "a batch"
         place = f"{data.source}: {which} (examples {first} to {first + count - 1})"
         with located(place):
-            if specs != checked:
+            if is_new := specs != checked:
                 network, constants = sizing.at(checked := specs, others)
                 with located(network.source):
                     program = _id_check(
                         network, specs_of(constants, data.inputs.specs) | specs, settings
                     )
                 program.feed(constants)
+            sizing.objective.require_classes(values, network, program.specs)
+            if is_new:
                 _require_free_size(Trial(sizing, data, others, settings), first, count)
             program.feed(values)
             program.run()
@@ -49,8 +50,10 @@ def _require_free_size(trial: Trial, first: int, count: int) -> None:
     fixed, examples = trial.sizing.fixed_batch(trial.data.axes), np.arange(first, first + count)
     if fixed and fixed != count:
         batches = np.resize(examples, (math.lcm(count, fixed) // fixed, fixed))
+        weights = [trial.sizing.objective.weight(trial.data.take(b)[0], fixed) for b in batches]
+        mean = np.dot(weights, list(map(trial.loss, batches))) / max(sum(weights), 1)
         require(
-            not differ(trial.loss(examples), statistics.fmean(map(trial.loss, batches))),
+            not differ(trial.loss(examples), mean),
             f"{trial.sizing.network.source} was exported for batches of {fixed}, and gives another "
             f"loss for one of {count}; export it with an open batch size",
         )

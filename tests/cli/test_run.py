@@ -35,10 +35,11 @@ def test_real_digits_run_on_the_fused_kernels(cli):
     assert fused["loss"] == pytest.approx(plain["loss"], rel=1e-5)
 
 
-@pytest.mark.parametrize("name", ["mlp", "lenet"])
-def test_a_null_size_follows_the_feed_to_what_is_not_fed(cli, name):
-    np.save("x.npy", np.load(MNIST)["x"][:3])
-    assert len(values(cli(f"paddle-run {name} --feed x=x.npy --fetch label --json"))["label"]) == 3
+def test_a_null_size_follows_the_feed_to_what_is_not_fed(cli):
+    variables = {"x": [None], "ones": {"shape": [None], "fill": 1}}
+    write_json("net.json", document(variables, [op("add_two", "x ones", "y")]))
+    np.save("x.npy", np.arange(3))
+    assert values(cli("paddle-run net.json --feed x=x.npy --json"))["y"] == [1, 2, 3]
 
 
 def test_drawn_values_follow_the_seed_and_the_name_but_not_the_type(cli):
@@ -86,7 +87,7 @@ def test_an_overwritten_name_fetches_its_last_value(cli):
 def test_saved_sequences_carry_their_offsets(cli):
     cli("paddle-run text_context --fetch words --save words.npz")
     assert np.load("words.npz")["words@OFFSETS"].tolist() == [0, 7, 8, 8, 20, 23, 40]
-    np.savez("short.npz", **{"words": [5, 6, 7], "words@OFFSETS": [0, 1, 3]})
+    np.savez("short.npz", **{"words": [5, 6, 7], "words@OFFSETS": [0, 1, 3], "label": [0, 1]})
     assert (
         len(values(cli("paddle-run text_context --feed short.npz --fetch cost --json"))["cost"])
         == 2

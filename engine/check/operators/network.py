@@ -12,6 +12,7 @@ from ...graph.op import Op
 from ...runtime.call import ResultError
 from ...runtime.executor import Program
 from ...runtime.feed import Fed, settle_inputs, unused_notes
+from ...runtime.needs import drawn_notes, unfed_and_idle
 from ..findings import END_TO_END, Check
 from ..pair import results_of
 from ..report import Report, Verdict
@@ -30,6 +31,8 @@ class NetCheck:
         settings, self.network, self.plan = plan.settings, network, plan
         self.notes = [*network.notes, *unused_notes(network, feed)]
         inputs = settle_inputs(network, feed, plan.dtype, settings.batch, settings.shapes)
+        idle = unfed_and_idle(network, network.net.outputs, inputs.fed)
+        self.notes += drawn_notes(network, inputs.fed, idle)
         gradients = network.backward()
         self._flowing = {
             name.removesuffix(GRAD)

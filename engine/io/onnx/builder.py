@@ -8,9 +8,9 @@ import numpy as np
 
 from ....kernels import registry
 from ....kernels.arrays import Array
-from ....kernels.errors import InputError, located, require
+from ....kernels.errors import InputError, require
 from ....kernels.spec import Shape, Spec
-from ....kernels.variable import MAX_AXES, Variable, cast
+from ....kernels.variable import MAX_AXES, Variable
 from ...graph.descriptions import create_op
 from ...graph.infer import infer
 from ...graph.limits import MAX_OPS
@@ -106,6 +106,11 @@ class Tensor:
                 padded = padded.part(axis, -before, padded.shape[axis] + after)
         return padded
 
+    def detach(self) -> "Tensor":
+        copy = self.op("reshape", shape=list(self.shape))
+        self.builder.detached.add(copy.name)
+        return copy
+
     def cast(self, dtype: np.dtype[Any]) -> "Tensor":
         if dtype == self.dtype:
             return self
@@ -157,7 +162,7 @@ Operand = Tensor | float | np.ndarray[Any, Any]
 
 
 class Builder:
-    def __init__(self, reserved: Iterable[str], fed: Mapping[str, Array]) -> None:
+    def __init__(self, reserved: Iterable[str]) -> None:
         self.specs: dict[str, Spec] = {}
         self.constants: dict[str, Array] = {}
         self.stored: dict[str, Array] = {}
@@ -165,11 +170,13 @@ class Builder:
         self.learnt: set[str] = set()
         self.fixed: set[str] = set()
         """The stored values that a node had to know while loading: constants, in every use."""
+        self.detached: set[str] = set()
+        """The values that pass no gradient on."""
         self.ops: list[Op] = []
         self.stem = ""
         """What the names of new tensors start with."""
         self.node_name = ""
-        self._taken, self._fed = set(reserved), fed
+        self._taken = set(reserved)
         self._counts: dict[str, int] = {}
 
     def declare(self, name: str, shape: Shape, dtype: np.dtype[Any]) -> Tensor:
@@ -183,10 +190,7 @@ class Builder:
         return tensor
 
     def store(self, value: Array, name: str, *, learnt: bool) -> Tensor:
-        fed = self._fed.get(name)  # so that it is the one value in every use
-        is_replaced = fed is not None and fed.shape == value.shape
-        with located(f"the fed {name!r}"):
-            self.stored[name] = cast(fed, value.dtype) if is_replaced else value
+        self.stored[name] = value
         self.learnt.update([name] if learnt else [])
         return self.declare(name, value.shape, value.dtype)
 
@@ -221,6 +225,14 @@ class Builder:
             for op in self.ops[first_op:]
         )
         self.specs |= {new: self.specs.pop(old) for old, new in names.items()}
+        self.detached.update(new for old, new in names.items() if old in self.detached)
+
+    def require_room(self, count: int, purpose: str) -> None:
+        """Before a loop is unrolled into this many ops, or more."""
+        require(
+            len(self.ops) + count <= MAX_OPS,
+            f"{purpose} would take {count:,} ops or more; a network may have at most {MAX_OPS:,}",
+        )
 
     def evaluate(self, name: str) -> Array:
         if name in self.constants:
@@ -266,7 +278,7 @@ class Builder:
         if "seed" in op.attrs or not all(read in self.constants for read in op.values_read):
             return False
         size = infer([op], {name: self.specs[name] for name in op.reads})[op.writes[0]].size
-        return size <= max(_MOST_FOLDED, sum(self.specs[name].size for name in op.values_read))
+        return size <= max([_MOST_FOLDED, *(self.specs[name].size for name in op.values_read)])
 
     def _create(
         self,

@@ -3,7 +3,7 @@
 import inspect
 from collections import ChainMap, Counter
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from onnx.checker import ValidationError
 from ....kernels.arrays import Array
 from ....kernels.errors import InputError, located, require, user_code
 from ....kernels.spec import Shape
-from ....kernels.variable import Variable
+from ....kernels.variable import Variable, cast
 from ...graph.net import NetOp
 from ...graph.network import Network
 from ...graph.op import EMPTY, label
@@ -23,26 +23,36 @@ from ...graph.pruning import prune
 from . import reader
 from .builder import Builder, Tensor, Tensors
 from .converters import CONVERTERS
+from .exporters.dynamo import call_of
 from .inputs import id_range
+from .opsets import opset_of
 from .parameters import ParameterRule
 from .plugins import PLUGIN_CONVERTERS
 
 DEFINED_BY_OTHERS = {"Attention", "GroupNormalization", "RMSNormalization", "RotaryEmbedding"}
 """Converted through the standard's own definitions of them in simpler operators."""
 SUPPORTED = {*CONVERTERS, *DEFINED_BY_OTHERS, "If"}
+_SIZED_BY_DATA = {"Compress", "NonMaxSuppression", "NonZero", "Unique"}
 
 Scope = MutableMapping[str, Any]
 """A `Tensor` for each name, or `Tensors`."""
 
 
+@dataclass(frozen=True)
+class Storage:
+    """How a model's stored tensors become variables, alike for every size of its inputs."""
+
+    rule: ParameterRule
+    fed: Mapping[str, Array]
+    """These take the place of stored values, in every use."""
+    names: dict[reader.Place, str] = field(default_factory=dict)
+    """Given as tensors are met, since those of two subgraphs may have one name."""
+
+
 def convert_model(
-    model: onnx.ModelProto,
-    path: Path,
-    rule: ParameterRule,
-    shapes: Mapping[str, Shape],
-    fed_values: Mapping[str, Array],
+    model: onnx.ModelProto, path: Path, storage: Storage, shapes: Mapping[str, Shape]
 ) -> Network:
-    """`shapes` has that of each input. `fed_values` take the place of those that are stored."""
+    """`shapes` has that of each input."""
     graph = model.graph
     outputs = [entry.name for entry in graph.output]
     names = [*(e.name for e in reader.inputs_of(graph)), *(t.name for t in graph.initializer)]
@@ -51,26 +61,32 @@ def convert_model(
         require(count == 1, f"{name!r} is defined {count} times")
         require(name not in ("", EMPTY), f"the name {name!r} is reserved")
 
-    builder = Builder(names, fed_values)
+    builder = Builder([*names, *storage.names.values()])
     scope: dict[str, Tensor] = {}
     for entry in reader.inputs_of(graph):
         with located(f"input {entry.name!r}"):
             dtype = reader.dtype_of(entry.type.tensor_type.elem_type)
             scope[entry.name] = builder.declare(entry.name, shapes[entry.name], dtype)
     fed = dict(scope)
-    _Walker(builder, path, reader.opset_of(model), rule).model_graph(graph, scope)
+    _Walker(builder, path, opset_of(model), storage).model_graph(graph, scope)
 
     ops = prune(builder.ops, outputs)
-    held = builder.variables(
-        {*(v for op in ops for v in op.reads), *builder.fixed.intersection(fed_values)}
-    )
+    folded = {*builder.fixed, *builder.constants}.intersection(storage.fed, storage.names.values())
+    held = builder.variables({*(v for op in ops for v in op.reads), *folded})
     variables = {}
     for name, tensor in fed.items():
         within = None if tensor.is_float else id_range(name, ops, builder.specs)
         type_name: Any = tensor.spec.dtype.name
         variables[name] = Variable(tensor.shape, dtype=type_name, range=within)
-    no_grad = tuple(name for name, v in held.items() if v.is_float and not v.parameter)
     net = NetOp(ops).seal()
+    no_grad = (
+        *(
+            k
+            for k, v in held.items()
+            if v.is_float and (not v.parameter or storage.rule.is_frozen(k))
+        ),
+        *(name for name in net.outputs if name in builder.detached),
+    )
     return Network(
         str(path),
         variables | held,
@@ -84,16 +100,19 @@ def convert_model(
 
 def require_supported(graph: onnx.GraphProto) -> None:
     counts = Counter(map(_key, reader.all_nodes(graph)))
-    missing = [
-        f"{'.'.join(filter(None, key))} (×{count})"
+    missing = {
+        ".".join(filter(None, key)): count
         for key, count in sorted(counts.items())
         if key not in PLUGIN_CONVERTERS and (key[0] or key[1] not in SUPPORTED)
-    ]
-    require(
-        not missing,
-        f"these operators are not supported: {', '.join(missing)}; a --plugin can convert them "
-        "with paddle_netop.engine.onnx_converter, as docs/onnx.md shows",
+    }
+    remedy = (
+        f"no plugin can add {' or '.join(sized)}, since the size of the result depends on the data"
+        if (sized := sorted(_SIZED_BY_DATA.intersection(missing)))
+        else "a --plugin can convert them with paddle_netop.engine.onnx_converter, as "
+        "docs/onnx.md shows"
     )
+    kinds = ", ".join(f"{kind} (×{count})" for kind, count in missing.items())
+    require(not missing, f"these operators are not supported: {kinds}; {remedy}")
     require(not graph.sparse_initializer, "sparse initializers are not supported")
 
 
@@ -102,13 +121,16 @@ def _key(node: onnx.NodeProto) -> tuple[str, str]:
 
 
 class _Walker:
-    def __init__(self, builder: Builder, path: Path, opset: int, rule: ParameterRule) -> None:
-        self.builder, self.path, self.opset, self.rule = builder, path, opset, rule
+    def __init__(
+        self, builder: Builder, path: Path, opset: int, storage: Storage, within: reader.Place = ()
+    ) -> None:
+        self.builder, self.path, self.opset, self.storage = builder, path, opset, storage
+        self.within = within
 
     def model_graph(self, graph: onnx.GraphProto, scope: Scope) -> None:
         """The top level, whose tensors keep their names."""
         for tensor in graph.initializer:
-            scope[tensor.name] = self._initializer(tensor, tensor.name)
+            scope[tensor.name] = self._initializer(tensor)
         outputs = {entry.name for entry in graph.output}
         written = {name for node in graph.node for name in node.output if name}
         for entry in graph.output:
@@ -123,9 +145,9 @@ class _Walker:
                 is_tensor = [attribute.name for attribute in node.attribute] == ["value"]
                 if node.op_type == "Constant" and is_tensor and results.keys() - outputs:
                     ((name, tensor),) = results.items()
-                    if self.rule.is_learnt(name, value := tensor.known(), is_initializer=False):
-                        scope[name] = self.builder.store(value, name, learnt=True)
-                        continue
+                    value = tensor.known().astype(tensor.dtype, copy=False)
+                    scope[name] = self._stored(name, value, is_initializer=False)
+                    continue
                 fresh = {name for op in self.builder.ops[first_op:] for name in op.writes}
                 renames: dict[str, str] = {}
                 for name, tensor in results.items():
@@ -144,13 +166,28 @@ class _Walker:
                         scope[name] = self.builder.named(tensor, name, computed=name in outputs)
                 self.builder.rename(renames, first_op)
 
-    def _initializer(self, tensor: onnx.TensorProto, name: str) -> Tensor:
+    def _initializer(self, tensor: onnx.TensorProto) -> Tensor:
         with located(f"initializer {tensor.name!r}"):
-            value = reader.read_tensor(tensor, self.path)
-            if value.dtype.kind != "f":
-                return self.builder.constant(value, name)
-            learnt = self.rule.is_learnt(tensor.name, value, is_initializer=True)
+            return self._stored(
+                tensor.name, reader.read_tensor(tensor, self.path), is_initializer=True
+            )
+
+    def _stored(self, name: str, value: Array, *, is_initializer: bool) -> Tensor:
+        rule, names, place = self.storage.rule, self.storage.names, (*self.within, name)
+        if place not in rule.places:  # of a function, so it could not be saved
+            return self.builder.constant(
+                value, self.builder.own_name(name) if self.within else name
+            )
+        learnt = rule.is_parameter(name, value, is_initializer=is_initializer)
+        if place not in names:
+            names[place] = self.builder.own_name(name) if self.within else name
+        name = names[place]
+        if (fed := self.storage.fed.get(name)) is not None and fed.shape == value.shape:
+            with located(f"the fed {name!r}"):
+                value = cast(fed, value.dtype)
+        if learnt or (is_initializer and value.dtype.kind == "f"):
             return self.builder.store(value, name, learnt=learnt)
+        return self.builder.constant(value, name)
 
     def _node(self, node: onnx.NodeProto, scope: Scope) -> dict[str, Any]:
         for name in node.input:
@@ -165,7 +202,7 @@ class _Walker:
 
         if node.op_type == "If":
             require(len(inputs) == 1 and inputs[0], "needs one condition")
-            results = self._branch(scope[node.input[0]], attrs, scope)
+            results = self._branch(node, attrs, scope)
         elif node.op_type in DEFINED_BY_OTHERS:
             results = self._definition(node, schema, inputs)
         else:
@@ -224,6 +261,7 @@ class _Walker:
         for name in attrs:
             require(name in parameters, f"its attribute {name!r} is not supported")
         context = {"opset": self.opset, "outputs": len(node.output), "builder": self.builder}
+        context |= {"call": call_of(node)} if "call" in parameters else {}
         with np.errstate(all="ignore"):
             result = converter(
                 *inputs, **attrs, **{k: context[k] for k in context & parameters.keys()}
@@ -235,18 +273,18 @@ class _Walker:
         ]
 
     def _branch(
-        self, condition: Tensor, attrs: dict[str, Any], scope: Scope
+        self, node: onnx.NodeProto, attrs: dict[str, Any], scope: Scope
     ) -> list[Tensor | None]:
+        condition = scope[node.input[0]]
         require(condition.spec.size == 1, f"its condition has shape {condition.spec}")
         name = "then_branch" if condition.known().item() else "else_branch"
         graph = attrs.get(name)
         if not isinstance(graph, onnx.GraphProto):
             raise InputError(f"has no {name}")
-        inner = {
-            tensor.name: self._initializer(tensor, self.builder.own_name(tensor.name))
-            for tensor in graph.initializer
-        }
-        return self._body(
+        within = *self.within, *node.output, name
+        walker = _Walker(self.builder, self.path, self.opset, self.storage, within)
+        inner = {tensor.name: walker._initializer(tensor) for tensor in graph.initializer}
+        return walker._body(
             graph.node, [entry.name for entry in graph.output], ChainMap(inner, scope)
         )
 
@@ -272,7 +310,7 @@ class _Walker:
             attribute.name = name
         scope = {name: tensor for name, tensor in zip(function.input, inputs) if tensor}
         wanted = [formal if name else "" for formal, name in zip(function.output, node.output)]
-        return _Walker(self.builder, self.path, version, self.rule)._body(
+        return _Walker(self.builder, self.path, version, self.storage)._body(
             function.node, wanted, scope
         )
 

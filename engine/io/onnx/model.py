@@ -1,28 +1,42 @@
 """A model file, which becomes a network for each size of its inputs."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from ....kernels.arrays import Array
+import onnx
+
 from ....kernels.spec import Shape
 from ...graph.network import Network
-from . import reader
+from ...runtime.feed import Fed, by_own_names
+from . import notes, reader
+from .exporters import Record
 from .functions import inlined
-from .importer import convert_model, require_supported
+from .importer import Storage, convert_model, require_supported
 from .inputs import dimensions, input_shapes
-from .parameters import ParameterRule, untie
+from .opsets import upgraded
+from .parameters import ParameterRule
 from .writer import Writer
 
 
 class Model:
-    def __init__(self, path: Path) -> None:
-        self.path, saved = path, reader.read_model(path)
-        untie(saved)
-        self._rule = ParameterRule(saved)
-        self._proto = inlined(saved)
+    """With the values of `feed` in place of those that it stores."""
+
+    def __init__(
+        self, path: Path, saved: onnx.ModelProto, record: Record, feed: Mapping[str, Fed]
+    ) -> None:
+        self.path, self.record, self._saved = path, record, saved
+        self._proto = upgraded(inlined(saved))
         require_supported(self._proto.graph)
         self._inputs = reader.inputs_of(self._proto.graph)
+
+        shapes = {place[-1]: tuple(t.dims) for place, t in reader.stored_tensors(saved.graph)}
+        self._aliases = record.aliases | _placed_by_shape(record, shapes, feed)
+        self.feed = by_own_names(feed, {*shapes, *(e.name for e in self._inputs)}, self._aliases)
+        values = {name: fed.array for name, fed in self.feed.items()}
+        # Weights that were trained while two tensors were merged hold for both.
+        merged = {name: values[kept] for name, kept in record.copies.items() if kept in values}
+        self._storage = Storage(ParameterRule(saved, record), merged | values)
 
     @property
     def declared(self) -> dict[str, tuple[int | None, ...]]:
@@ -32,35 +46,38 @@ class Model:
             e.name: tuple(n if isinstance(n, int) else None for n in dimensions(e)) for e in shaped
         }
 
-    def network(
-        self,
-        shapes: Mapping[str, Shape],
-        batch: int | None = None,
-        fed: Mapping[str, Array] | None = None,
-        strict: bool = True,
-    ) -> Network:
-        """Of `shapes` only the inputs count, and of `fed` only what the model stores."""
-        sizes = input_shapes(self._inputs, shapes, batch, strict)
-        network = convert_model(self._proto, self.path, self._rule, sizes, fed or {})
-        notes = tuple(f"{self.path}: {note}" for note in self._notes(network))
-        return replace(network, notes=notes) if notes else network
+    @property
+    def stored(self) -> Collection[str]:
+        """The variables that are saved with it, of the networks that it has become so far."""
+        return set(self._storage.names.values())
 
-    def folded_parameters(self) -> list[str]:
-        return self._rule.folded([tensor.name for tensor in self._proto.graph.initializer])
+    def network(
+        self, shapes: Mapping[str, Shape], batch: int | None = None, strict: bool = True
+    ) -> Network:
+        """Of `shapes` only the inputs count."""
+        sizes = input_shapes(self._inputs, shapes, batch, strict)
+        network = convert_model(self._proto, self.path, self._storage, sizes)
+        return replace(
+            network,
+            aliases={k: v for k, v in self._aliases.items() if v in network.variables},
+            notes=tuple(f"{self.path}: {note}" for note in self._notes(network)),
+            files=(self.path, *self.record.files, *reader.data_files(self._saved, self.path)),
+        )
+
+    def training_notes(self, learnt: list[str]) -> list[str]:
+        return [f"{self.path}: {note}" for note in notes.on_training(self._storage.rule, learnt)]
 
     def writer(self) -> Writer:
-        return Writer(self.path)
+        return Writer(self._saved, self.path, self._storage.names)
 
     def _notes(self, network: Network) -> Iterator[str]:
         types = set(self._types())
         if halves := " and ".join(name for code, name in reader.HALVES.items() if code in types):
             yield f"its {halves} values are widened to float32"
         frozen = network.frozen
-        for name in self._rule.split([name for name in network.variables if name not in frozen]):
-            yield (
-                f"the exporter copied {name!r} for some of its uses, so it gets only part of its "
-                "gradient; export with optimize=False"
-            )
+        yield from notes.on_gradients(
+            self.record, [v for v in network.variables if v not in frozen]
+        )
 
     def _types(self) -> Iterator[int]:
         graph = self._proto.graph
@@ -68,3 +85,14 @@ class Model:
         yield from (tensor.data_type for tensor in reader.all_tensors(graph))
         for node in reader.all_nodes(graph):
             yield from (each.i for each in node.attribute if each.name in ("to", "dtype"))
+
+
+def _placed_by_shape(
+    record: Record, shapes: Mapping[str, Shape], feed: Mapping[str, Fed]
+) -> dict[str, str]:
+    """A table that no layer is called for, such as T5's `shared`, is the tied one that it fits."""
+    aliases, tied = dict[str, str](), shapes.keys() & set(record.aliases.values())
+    for name in feed.keys() & record.unplaced:
+        fitting = [each for each in tied if shapes[each] == feed[name].array.shape]
+        aliases |= {name: fitting[0]} if len(fitting) == 1 else {}
+    return aliases

@@ -2,80 +2,71 @@
 
 import re
 
+import numpy as np
 import onnx
 
 from ....kernels.arrays import Array
+from . import reader
+from .exporters import Record, paddle
 
 _MASKING, _HALF_MASKING = 1e9, 65504
 """A tensor with values this large is an attention mask."""
-_SIGNATURE = "pkg.torch.export.ExportedProgram.graph_signature"
-_FOLDED_FROM = "pkg.onnxscript.optimizer.folded_from"
-_PADDLE_PARAMETER = re.compile(r"\.[wb]_\d+")
+_SOFT_MASKING = -1e4
+_STATISTICS = re.compile(r"(^|\.)running_(mean|var)$")
+_BUFFER = re.compile(r"(^|\.)_?(inv_freq|cos_cached|sin_cached)$")
+_WEIGHT = re.compile(r"(^|[._])(weight|bias)(_[ih]h_l\d+(_reverse)?|_[gv]|_orig)?$")
 
 
 class ParameterRule:
     """The exporter's word counts where it gives one. Otherwise, all but a lone number is learnt."""
 
-    def __init__(self, model: onnx.ModelProto) -> None:
-        """From the model as it is saved: what its functions hold is never learnt."""
-        graph = model.graph
-        self._own = {name for node in graph.node for name in node.output}
+    def __init__(self, model: onnx.ModelProto, record: Record) -> None:
+        graph, self.record = model.graph, record
         self._halves = {
             t.name for t in graph.initializer if t.data_type == onnx.TensorProto.FLOAT16
         }
         self._is_pytorch = model.producer_name == "pytorch"
-        self._inputs = {entry.name for entry in graph.input}
-        signature = next((p.value for p in graph.metadata_props if p.key == _SIGNATURE), None)
-        self._listed = signature and tuple(re.findall(r": PARAMETER target='(.*)'", signature))
-        self._origins = {
-            entry.name: re.findall(r"'(.*?)'", p.value)
-            for entry in graph.value_info
-            for p in entry.metadata_props
-            if p.key == _FOLDED_FROM
-        }
+        # Before version 4 of the format, every initializer had to be an input.
+        self._inputs = {entry.name for entry in graph.input if model.ir_version >= 4}
+        self.places = {place for place, _ in reader.stored_tensors(graph)}
+        """Those of the model as it is saved: what its functions hold is never learnt."""
 
-    def folded(self, initializers: list[str]) -> list[str]:
-        """The module's parameters that are gone or, failing a list, what took their place."""
-        if self._listed is not None:
-            return [name for name in self._listed if name not in initializers]
-        return [name for name in initializers if self._is_pytorch and name.startswith("onnx::")]
-
-    def split(self, learnt: list[str]) -> list[str]:
-        """The parameters that were folded into another in only some of their uses."""
-        copied = {origin for name in learnt for origin in {*self._origins.get(name, ())} - {name}}
-        return [name for name in learnt if name in copied]
-
-    def is_learnt(self, name: str, value: Array, *, is_initializer: bool) -> bool:
-        if value.dtype.kind != "f" or not value.size or not (is_initializer or name in self._own):
+    def is_parameter(self, name: str, value: Array, *, is_initializer: bool) -> bool:
+        if value.dtype.kind != "f" or not value.size:
             return False
         masking = _HALF_MASKING if name in self._halves else _MASKING
         if value.min() <= -masking or value.max() >= masking:
             return False
-        if self._listed is not None:  # a folded batch norm makes `conv.weight_bias`
-            origins = (name, *self._origins.get(name, ()))
-            return any(
-                origin.removesuffix("_bias") in self._listed or origin in self._listed
-                for origin in origins
-            )
-        if self._is_pytorch:  # its older exporter has the module's state in initializers alone
-            return is_initializer
-        is_marked = name in self._inputs or bool(_PADDLE_PARAMETER.search(name))
+        if self.record.parameters is not None:
+            return name in self.record.parameters or name in self.record.frozen
+        if paddle.PARAMETER.search(name):
+            return True
+        if name in self.record.constants or _BUFFER.search(name) or _is_mask(name, value):
+            return False
+        is_marked = self._is_pytorch or name in self._inputs
         return is_marked or value.size > 1 or (is_initializer and value.ndim > 0)
 
+    def is_frozen(self, name: str) -> bool:
+        is_guessed = self.record.parameters is None and _STATISTICS.search(name)
+        return name in self.record.frozen or bool(is_guessed)
 
-def untie(model: onnx.ModelProto) -> None:
-    """Give back to each parameter its own initializer.
+    def is_sure(self, name: str) -> bool:
+        """That it is no buffer."""
+        return self.record.parameters is not None or bool(paddle.PARAMETER.search(name))
 
-    PyTorch's older exporter keeps one of those that are equal, as all fresh biases are, and has an
-    Identity write each of the others under its name.
-    """
-    graph = model.graph
-    stored, outputs = {t.name: t for t in graph.initializer}, {entry.name for entry in graph.output}
-    for position, node in reversed(list(enumerate(graph.node))):
-        is_copy = node.op_type == "Identity" and len(node.input) == len(node.output) == 1
-        if model.producer_name == "pytorch" and is_copy and node.input[0] in stored:
-            (name,) = node.output
-            if name not in outputs and not name.startswith("/") and not node.metadata_props:
-                graph.initializer.append(stored[node.input[0]])
-                graph.initializer[-1].name = name
-                del graph.node[position]
+
+def is_named_as_weight(name: str) -> bool:
+    return bool(_WEIGHT.search(name))
+
+
+def _is_mask(name: str, value: Array) -> bool:
+    """Zeros beside ones, or beside a number that hides a score. A weight may start as the first."""
+    low, high = value.min(), value.max()
+    if not ((value == low) | (value == high)).all():
+        return False
+    if low <= _SOFT_MASKING:
+        return bool(high in (0, low))
+    # GPT's causal mask is called `bias`, but has four axes.
+    is_weight = is_named_as_weight(name) and not (name.endswith("bias") and value.ndim > 2)
+    is_identity = value.ndim == 2 and np.array_equal(value, np.eye(*value.shape, dtype=bool))
+    return (low, high) == (0, 1) and not (is_weight or is_identity)

@@ -13,8 +13,9 @@ from onnx.checker import ValidationError
 from ....kernels.arrays import Array
 from ....kernels.errors import InputError, require
 
-FIRST_OPSET, LAST_OPSET = 11, 29
-"""A later opset may change what an operator means, so it is refused until it has been read."""
+Place = tuple[str, ...]
+"""Of a stored tensor: the outputs and the attribute of each node around it, and then its name."""
+
 STANDARD_DOMAINS = ("", "ai.onnx")
 _TYPES = "FLOAT DOUBLE BOOL INT8 INT16 INT32 INT64 UINT8 UINT16 UINT32"
 _DTYPES = {
@@ -40,21 +41,6 @@ def read_model(path: Path) -> onnx.ModelProto:
     return model
 
 
-def opset_of(model: onnx.ModelProto) -> int:
-    versions = [entry.version for entry in model.opset_import if entry.domain in STANDARD_DOMAINS]
-    require(versions, "names no opset of the standard ONNX operators")
-    opset, installed = versions[0], onnx.defs.onnx_opset_version()
-    if opset < FIRST_OPSET and all(_unchanged(n.op_type, opset) for n in all_nodes(model.graph)):
-        return FIRST_OPSET
-    require(
-        FIRST_OPSET <= opset <= LAST_OPSET,
-        f"has opset {opset}, but only {FIRST_OPSET} to {LAST_OPSET} are supported; "
-        "onnx.version_converter can convert it",
-    )
-    require(opset <= installed, f"has opset {opset}, but onnx knows up to {installed}; upgrade it")
-    return int(opset)
-
-
 def dtype_of(code: int) -> np.dtype[Any]:
     if code not in _DTYPES:
         names = {number: name.lower() for name, number in TensorProto.DataType.items()}
@@ -75,6 +61,11 @@ def read_exactly(tensor: TensorProto, path: Path) -> Array:
         return numpy_helper.to_array(tensor, str(folder))
     except (ValidationError, OSError, ValueError, RuntimeError) as error:
         raise InputError(f"its values cannot be read: {first_line(error)}") from None
+
+
+def are_transposes(a: TensorProto, b: TensorProto, path: Path) -> bool:
+    first, second = read_exactly(a, path), read_exactly(b, path).T
+    return np.array_equal(first[:1], second[:1]) and np.array_equal(first, second)
 
 
 def _past_links(tensor: TensorProto, path: Path) -> tuple[TensorProto, Path]:
@@ -122,14 +113,26 @@ def all_tensors(graph: onnx.GraphProto | onnx.FunctionProto) -> Iterator[TensorP
         yield from attribute.g.initializer
 
 
+def stored_tensors(
+    graph: onnx.GraphProto, within: Place = ()
+) -> Iterator[tuple[Place, TensorProto]]:
+    """Those that a feed or training can replace: initializers, and the top level's constants."""
+    yield from (((*within, tensor.name), tensor) for tensor in graph.initializer)
+    for node in graph.node:
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                yield from stored_tensors(attribute.g, (*within, *node.output, attribute.name))
+            elif (node.op_type, attribute.name, len(node.output)) == ("Constant", "value", 1):
+                yield from () if within else [((node.output[0],), attribute.t)]
+
+
+def data_files(model: onnx.ModelProto, path: Path) -> set[Path]:
+    tensors = (t for part in (model.graph, *model.functions) for t in all_tensors(part))
+    return {path.parent / e.value for t in tensors for e in t.external_data if e.key == "location"}
+
+
 def first_line(error: Exception) -> str:
     return str(error).strip().partition("\n")[0]
-
-
-def _unchanged(kind: str, opset: int) -> bool:
-    """Whether an operator of this old opset still means the same in FIRST_OPSET."""
-    defs = onnx.defs
-    return defs.has(kind, FIRST_OPSET) and defs.get_schema(kind, FIRST_OPSET).since_version <= opset
 
 
 def _texts(message: Message) -> Iterator[str | bytes]:

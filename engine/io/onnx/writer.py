@@ -1,5 +1,6 @@
-"""Saves a model with other weights, and all else as it was."""
+"""Saves a model as it is evaluated: with other weights, and in inference mode."""
 
+import copy
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from ....kernels.arrays import Array, to_host
 from ....kernels.errors import located, require
 from ..files import replacing
 from . import reader
-from .parameters import untie
+from .reader import Place
 
 _MOST_BYTES = onnx.checker.MAXIMUM_PROTOBUF - (1 << 26)
 """Of the tensors in one file. Protobuf's limit is for the graph too."""
@@ -21,20 +22,21 @@ _LEAST_EXTERNAL = 1 << 10
 class Writer:
     """It reads all that it needs at once, so the original may be gone by the time it saves."""
 
-    def __init__(self, source: Path) -> None:
+    def __init__(self, model: onnx.ModelProto, source: Path, names: Mapping[Place, str]) -> None:
+        """`names` are those that the stored tensors have as variables."""
+        self._model, self._names = copy.deepcopy(model), names
+        parts = self._model.graph, *self._model.functions
+        for part in parts:
+            _for_inference(part)
+        self._tensors = [tensor for part in parts for tensor in reader.all_tensors(part)]
         with located(source):
-            self._model = model = reader.read_model(source)
-            untie(model)
-            self._tensors = [
-                t for part in (model.graph, *model.functions) for t in reader.all_tensors(part)
-            ]
             for tensor in filter(external_data_helper.uses_external_data, self._tensors):
                 _fill(tensor, reader.read_exactly(tensor, source))
 
     def save(self, path: Path, weights: Mapping[str, Array]) -> None:
         """Each keeps the type that it had. A model too large for one file gets NAME.data too."""
-        for name, tensor in self._stored():
-            if name in weights and tuple(tensor.dims) == weights[name].shape:
+        for place, tensor in reader.stored_tensors(self._model.graph):
+            if (name := self._names.get(place, "")) in weights:
                 with np.errstate(all="ignore"):
                     dtype = helper.tensor_dtype_to_np_dtype(tensor.data_type)
                     narrowed = (value := to_host(weights[name])).astype(dtype)
@@ -45,15 +47,6 @@ class Writer:
             if sum(len(tensor.raw_data) for tensor in self._tensors) > _MOST_BYTES:
                 self._move_data(path.with_name(f"{path.name}.data"))
             file.write(self._model.SerializeToString())
-
-    def _stored(self) -> list[tuple[str, TensorProto]]:
-        graph = self._model.graph
-        graphs = [graph, *(a.g for node in reader.all_nodes(graph) for a in node.attribute)]
-        stored = [(tensor.name, tensor) for each in graphs for tensor in each.initializer]
-        constants = (node for node in graph.node if node.op_type == "Constant")
-        return stored + [
-            (node.output[0], a.t) for node in constants for a in node.attribute if a.name == "value"
-        ]
 
     def _move_data(self, path: Path) -> None:
         with replacing(path) as file:
@@ -68,3 +61,22 @@ class Writer:
 
 def _fill(tensor: TensorProto, values: Array) -> None:
     tensor.CopyFrom(numpy_helper.from_array(values, tensor.name))
+
+
+def _for_inference(graph: onnx.GraphProto | onnx.FunctionProto) -> None:
+    """As it is evaluated: nothing is dropped, and a batch norm takes its stored statistics."""
+    read = {name for node in reader.all_nodes(graph) for name in node.input}
+    read.update(getattr(entry, "name", entry) for entry in graph.output)
+    for position, node in reversed(list(enumerate(graph.node))):
+        for attribute in node.attribute:
+            _for_inference(attribute.g)
+        is_standard = node.domain in reader.STANDARD_DOMAINS
+        if is_standard and node.op_type == "Dropout":
+            del node.input[2:]
+        elif is_standard and node.op_type == "BatchNormalization":
+            for mode in [each for each in node.attribute if each.name == "training_mode"]:
+                node.attribute.remove(mode)
+            statistics = list(zip(node.input[3:], node.output[1:]))
+            del node.output[1:]
+            for stored, name in (pair for pair in statistics if pair[1] and pair[1] in read):
+                graph.node.insert(position + 1, helper.make_node("Identity", [stored], [name]))

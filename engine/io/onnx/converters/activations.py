@@ -6,7 +6,8 @@ import math
 import numpy as np
 
 from ..builder import Tensor
-from .arithmetic import maximum, minimum
+from ..exporters.dynamo import Call
+from .arithmetic import at_least, at_most, maximum
 from .registry import CONVERTERS, converts, number, require_choice
 
 
@@ -14,7 +15,7 @@ def _same(kind: str, x: Tensor) -> Tensor:
     return x.op(kind)
 
 
-for _kind in ("Atan", "Cos", "Erf", "Exp", "Log", "Sigmoid", "Sin", "Sqrt", "Tanh"):
+for _kind in ("Atan", "Cos", "Erf", "Exp", "Log", "Sigmoid", "Sin", "Softplus", "Sqrt", "Tanh"):
     CONVERTERS[_kind] = functools.partial(_same, _kind.lower())
 
 
@@ -49,27 +50,29 @@ def selu(
     return elu(x, alpha=alpha) * gamma
 
 
-@converts("Softplus")
-def softplus(x: Tensor) -> Tensor:
-    """As a log-sum-exp, which neither overflows nor has a kink at 0."""
-    top = x.op("relu")
-    return ((x - top).op("exp") + (-top).op("exp")).op("log") + top
+@converts("Identity")
+def identity(x: Tensor, *, call: Call) -> Tensor:
+    return x.detach() if call.operator == "detach.default" else x
 
 
 @converts("HardSigmoid")
 def hard_sigmoid(x: Tensor, *, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
-    return (x * alpha + beta).op("clip", min=0.0, max=1.0)
+    return (x * alpha + beta).op("hardtanh", min=0.0, max=1.0)
 
 
 @converts("Clip")
-def clip(x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
+def clip(x: Tensor, low: Tensor | None = None, high: Tensor | None = None, *, call: Call) -> Tensor:
     if x.is_float and all(bound.is_stated for bound in (low, high) if bound):
         least, most = number(low) if low else -math.inf, number(high) if high else math.inf
         if least < most:
             bounds = {"min": least, "max": most}
-            return x.op("clip", **{key: v for key, v in bounds.items() if math.isfinite(v)})
-    x = maximum(x, low) if low else x
-    return minimum(x, high) if high else x
+            # These two pass no gradient at a bound. Where no call is recorded, 0 and 6 are ReLU6.
+            is_relu = call.operator.startswith(("relu6", "hardtanh"))
+            is_relu |= not call.operator and (least, most) == (0, 6)
+            kind = "hardtanh" if is_relu else "clip"
+            return x.op(kind, **{key: v for key, v in bounds.items() if math.isfinite(v)})
+    x = at_least(x, low) if low else x
+    return at_most(x, high) if high else x
 
 
 @converts("Softmax")
@@ -97,11 +100,10 @@ def _positive(x: Tensor) -> Tensor:
 
 
 CONVERTERS.update(
-    Identity=lambda x: x,
     Relu=lambda x: x.op("relu") if x.is_float else maximum(x, x.like(0)),
     HardSwish=lambda x: x * hard_sigmoid(x, alpha=1 / 6),
     Swish=lambda x, alpha=1.0: x * (x * alpha).op("sigmoid"),
-    Mish=lambda x: x * softplus(x).op("tanh"),
+    Mish=lambda x: x * x.op("softplus").op("tanh"),
     Celu=lambda x, alpha=1.0: elu(x * (1 / alpha)) * alpha,
     ThresholdedRelu=lambda x, alpha=1.0: x.like(alpha).compare("less", x).op("where", x, x.like(0)),
     Tan=lambda x: x.op("sin") / x.op("cos"),

@@ -8,6 +8,7 @@ import numpy as np
 
 from .....kernels.errors import require
 from ..builder import Tensor
+from ..exporters.dynamo import Call
 from ..reader import dtype_of
 from .registry import CONVERTERS, converts
 
@@ -17,16 +18,33 @@ def absolute(x: Tensor) -> Tensor:
     return x.op("abs") if x.is_float else x.compare("less", 0).op("where", -x, x)
 
 
-@converts("Max")
 def maximum(*xs: Tensor) -> Tensor:
     return functools.reduce(lambda a, b: a.binary("maximum", b), xs)
 
 
-@converts("Min")
 def minimum(*xs: Tensor) -> Tensor:
     if xs[0].is_float:
         return -maximum(*(-x for x in xs))
     return functools.reduce(lambda a, b: a.binary("minimum", b), xs)
+
+
+def at_least(x: Tensor, low: Tensor) -> Tensor:
+    """At the bound, all of the gradient goes to x."""
+    return x.compare("less", low).op("where", low, x)
+
+
+def at_most(x: Tensor, high: Tensor) -> Tensor:
+    return high.compare("less", x).op("where", high, x)
+
+
+@converts("Max")
+def largest(*xs: Tensor, call: Call) -> Tensor:
+    return functools.reduce(at_least, xs) if call.operator.startswith("clamp") else maximum(*xs)
+
+
+@converts("Min")
+def smallest(*xs: Tensor, call: Call) -> Tensor:
+    return functools.reduce(at_most, xs) if call.operator.startswith("clamp") else minimum(*xs)
 
 
 @converts("Pow")

@@ -112,6 +112,7 @@ def _convolve_slices(
     depth, *others = sweeps
     (batch, channels, _, *rest), count = x.shape, depth.count()
     require(count > 0, f"a kernel of {list(filters.shape[2:])} does not fit shape {x.spec}")
+    x.builder.require_room(2 * depth.kernel, f"a kernel of {list(filters.shape[2:])}")
     padded = x.pad([(depth.before, depth.after), *[(0, 0)] * len(rest)])
     by_depth = padded.transpose(0, 2, 1, *range(3, x.ndim)).reshape(
         batch, padded.shape[2], channels, 1, *rest

@@ -6,12 +6,18 @@ import numpy as np
 
 from .....kernels.errors import require
 from ..builder import Tensor
+from ..exporters.dynamo import Call
 from .registry import converts, number
 
 
 @converts("Gather")
-def gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
-    return x.op("gather", indices, axis=axis)
+def gather(x: Tensor, indices: Tensor, *, axis: int = 0, call: Call) -> Tensor:
+    rows = x.op("gather", indices, axis=axis)
+    padding = call.arguments[2:3] if call.operator == "embedding.default" and x.ndim == 2 else ()
+    if not (padding and padding[0].isdecimal()):
+        return rows
+    is_padding = indices.compare("equal", int(padding[0])).reshape(*indices.shape, 1)
+    return is_padding.op("where", rows.detach(), rows)
 
 
 def _require_elementwise(x: Tensor, indices: Tensor, axis: int) -> list[int]:

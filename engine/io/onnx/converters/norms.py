@@ -20,9 +20,10 @@ def batch_norm(
     momentum: float = 0.9,
     training_mode: int = 0,
 ) -> list[Tensor]:
+    attrs = {"epsilon": epsilon, "momentum": min(max(momentum, 0.0), 1.0)}
     if not training_mode:
-        return [x.op("batch_norm", scale, bias, mean, variance, is_test=True, epsilon=epsilon)]
-    y = x.op("batch_norm", scale, bias, mean, variance, epsilon=epsilon, momentum=momentum)
+        return [x.op("batch_norm", scale, bias, mean, variance, is_test=True, **attrs)]
+    y = x.op("batch_norm", scale, bias, mean, variance, **attrs)
     seen = _moments(x, [0, *range(2, x.ndim)])
     return [
         y,

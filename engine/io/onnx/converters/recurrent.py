@@ -36,8 +36,11 @@ class _Direction:
         is_usual &= self.kind != "GRU" or bool(self.linear_before_reset)
         if is_usual and not self.peepholes and self.clip is None:
             return x.op("rnn", self.weights, _stack(initial), self.bias, active, cell=cell)
-        history = [initial]
+        history, before = [initial], len(x.builder.ops)
         for t in range(x.shape[0]):
+            if t == 1:
+                count = (len(x.builder.ops) - before) * (x.shape[0] - 1)
+                x.builder.require_room(count, f"unrolling {x.shape[0]:,} steps")
             new = self._step(x.take(t, 0), history[-1])
             if active:
                 moves = active.take(t, 0).reshape(-1, 1)

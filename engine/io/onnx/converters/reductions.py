@@ -8,6 +8,7 @@ import numpy as np
 
 from .....kernels.errors import require
 from ..builder import Tensor
+from ..exporters.dynamo import Call
 from .arithmetic import absolute
 from .registry import CONVERTERS, Ints, axes_of, converts, number
 
@@ -59,7 +60,36 @@ def _converter(
 
 
 def _norm(x: Tensor, axes: list[int], keep_dims: bool) -> Tensor:
-    return _reduce("sum", x * x, axes, keep_dims).op("sqrt")
+    """Zero stays out of the root, whose slope there would make the gradient NaN."""
+    squares = _reduce("sum", x * x, axes, keep_dims)
+    is_zero = squares.compare("equal", 0)
+    return is_zero.op("where", x.like(0), is_zero.op("where", x.like(1), squares).op("sqrt"))
+
+
+def _first_extreme(sign: float, x: Tensor, axes: list[int], keep_dims: bool) -> Tensor:
+    """Of a tie the first gets the gradient, as in pooling, and in PyTorch's `max(dim)`."""
+    if not (axes and x.is_float and x.spec.size):
+        return _reduce("max" if sign > 0 else "min", x, axes, keep_dims)
+    others = [axis for axis in range(x.ndim) if axis not in axes]
+    rows = x.transpose(*others, *axes).reshape(-1, math.prod(x.shape[axis] for axis in axes))
+    picked = rows.op("gather_elements", (rows * sign).op("argmax", axis=1).reshape(-1, 1))
+    kept = picked.reshape(*(1 if axis in axes else size for axis, size in enumerate(x.shape)))
+    return kept if keep_dims else _without(kept, axes)
+
+
+def _extreme(
+    name: str,
+    x: Tensor,
+    axes: Ints = None,
+    *,
+    keepdims: int = 1,
+    noop_with_empty_axes: int = 0,
+    call: Call,
+) -> Tensor:
+    reduce = functools.partial(_reduce, name)
+    if call.operator == f"{name}.dim":
+        reduce = functools.partial(_first_extreme, 1.0 if name == "max" else -1.0)
+    return _converter(reduce, x, axes, keepdims=keepdims, noop_with_empty_axes=noop_with_empty_axes)
 
 
 def _log_sum_exp(x: Tensor, axes: list[int], keep_dims: bool) -> Tensor:
@@ -80,12 +110,14 @@ _COMPOUND: dict[str, Callable[..., Tensor]] = {
 }
 for _name, _reduction in _COMPOUND.items():
     CONVERTERS[f"Reduce{_name}"] = functools.partial(_converter, _reduction)
-for _name in ("Sum", "Mean", "Max", "Min", "Prod"):
+for _name in ("Sum", "Mean", "Prod"):
     CONVERTERS[f"Reduce{_name}"] = functools.partial(
         _converter, functools.partial(_reduce, _name.lower())
     )
+CONVERTERS["ReduceMax"] = functools.partial(_extreme, "max")
+CONVERTERS["ReduceMin"] = functools.partial(_extreme, "min")
 CONVERTERS["GlobalAveragePool"] = lambda x: _reduce("mean", x, list(range(2, x.ndim)), True)
-CONVERTERS["GlobalMaxPool"] = lambda x: _reduce("max", x, list(range(2, x.ndim)), True)
+CONVERTERS["GlobalMaxPool"] = lambda x: _first_extreme(1.0, x, list(range(2, x.ndim)), True)
 
 
 @converts("ArgMax")

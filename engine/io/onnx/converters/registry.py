@@ -1,8 +1,9 @@
 """How a converter is declared, and how it reads what must be known while loading.
 
 A converter takes the node's inputs by position and its attributes by name; an attribute that it
-does not name is refused. It may also ask for `opset`, the `builder` and the number of `outputs`.
-It gives a tensor or an array, or a list of them.
+does not name is refused. It may also ask for `opset`, the `builder`, the number of `outputs`, and
+the `call` of PyTorch that the node came from, which decides its gradient at a kink. It gives a
+tensor or an array, or a list of them.
 """
 
 from collections.abc import Callable, Collection, Sequence

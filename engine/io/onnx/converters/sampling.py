@@ -85,6 +85,7 @@ def grid_sample(
     ]
     pixels = x.transpose(0, *range(2, x.ndim), 1).reshape(batch * math.prod(sizes), channels)
     images = x.builder.constant(np.arange(batch).reshape(batch, 1, 1))
+    x.builder.require_room(4 * math.prod(map(len, axes)), f"sampling along {rank} axes")
     terms = []
     for corner in itertools.product(*axes):
         row = images

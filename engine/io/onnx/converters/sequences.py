@@ -19,6 +19,7 @@ def split_to_sequence(
     total, sizes = x.shape[axis], ints(lengths) if lengths else [1]
     if not (lengths and lengths.ndim):
         require(sizes[0] > 0, f"cannot cut pieces of {sizes[0]}")
+        x.builder.require_room(total // sizes[0], f"cutting {x.spec} into pieces")
         sizes = [min(sizes[0], total - start) for start in range(0, total, sizes[0])]
     require(sizes, "an empty sequence is not supported")
     pieces = split(x, sizes, axis=axis, outputs=len(sizes))

@@ -45,10 +45,10 @@ def test_a_node_is_refused_by_name(inputs, node, problem, tmp_path):
         load_network(path)
 
 
-@pytest.mark.parametrize("opset", [9, 99])
+@pytest.mark.parametrize("opset", [6, 99])
 def test_other_opsets_are_refused(opset, tmp_path):
     proto = model("g (float[2] x) => (float[2] y) { y = Clip <min = 0.0> (x) }", opset)
-    with pytest.raises(InputError, match=f"has opset {opset}, but only 11 to"):
+    with pytest.raises(InputError, match=f"has opset {opset}, but only 7 to"):
         load_network(saved(proto, tmp_path))
 
 
@@ -60,7 +60,7 @@ def test_a_shape_must_fit_the_declared_one(tmp_path):
 def test_an_index_beyond_its_axis_is_not_read_from_the_next_row(tmp_path):
     text = "g (float[2,2] x, int64[1,1] i) => (float[] y) { y = GatherElements <axis = 1> (x, i) }"
     with pytest.raises(InputError, match="'i' holds 2"):
-        run(saved(model(text), tmp_path), {"i": np.array([[2]])})
+        run(saved(model(text), tmp_path), {"x": floats(2, 2), "i": np.array([[2]])})
 
 
 def test_a_missing_extra_is_named(monkeypatch, tmp_path):
