@@ -123,3 +123,29 @@ def test_damaged_and_pickled_files_are_refused(run):
         assert outcome.status == 2
         assert message in outcome.err
     assert not Path("sprung").exists()
+
+
+@pytest.mark.parametrize("protocol", [2, 4])
+def test_a_state_dict_of_paddles_goes_by_either_name(run, protocol):
+    tensors = {"layer.weight": np.asfortranarray(TABLE, ">f4"), "ids": IDS}
+    names = {"StructuredToParameterName@@": {"layer.weight": "table", "ids": "eager_tmp_0"}}
+    Path("m.pdparams").write_bytes(pickle.dumps(tensors | names, protocol))
+    assert_looked_up(run("m.pdparams"))
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (pickle.dumps({"table": Trap()}, 4), "is code, and is never run"),
+        (pickle.dumps({"table": np.array([Trap()])}, 4), "holds object values"),
+        (pickle.dumps({"model": {"table": TABLE}}, 4), "'model' is no tensor"),
+        (pickle.dumps([TABLE], 4), "holds no state dict"),
+        (pickle.dumps({"table": TABLE}, 4)[:-9], "truncated"),
+    ],
+    ids=["code", "objects", "nested", "list", "cut"],
+)
+def test_nothing_but_tensors_is_read_from_paddles_pickles(run, content, message):
+    Path("m.pdparams").write_bytes(content)
+    outcome = run("m.pdparams")
+    assert outcome.status == 2 and "m.pdparams: " in outcome.err and message in outcome.err
+    assert not Path("sprung").exists()

@@ -123,3 +123,31 @@ def test_the_nearest_pixel_is_found_in_float32(size, count, tmp_path):
     scale = np.float32(count) / np.float32(size)
     expected = [int(np.float32(k) / scale) for k in range(count)]
     assert run(path, {"x": np.arange(size, dtype="f4")})["y"].tolist() == expected
+
+
+def test_softplus_keeps_its_tail(tmp_path):
+    x = np.float32([-80, -20, -15, 0, 90] * 1000)
+    path = saved(model("g (float[N] x) => (y) { y = Softplus (x) }"), tmp_path)
+    for kernels in "plain", "fast":
+        results = run(path, {"x": x}, backward=True, kernels=kernels)
+        np.testing.assert_allclose(results["y"], np.logaddexp(x.astype("f8"), 0), 1e-6)
+        np.testing.assert_allclose(results["x@GRAD"], 1 / (1 + np.exp(-x.astype("f8"))), 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("node", "gradient"),
+    [
+        ("ReduceL2 <keepdims = 0> (x, last)", [[0, 0, 0, 0], [0.5, 0.5, 0.5, 0.5]]),
+        ("ReduceMax (x, last)", [[0.25] * 4] * 2),
+        ("Clip (x, zero, one)", [[1] * 4, [0] * 4]),
+        ("Clip (x, zero, six)", [[0] * 4] * 2),
+        ("Clip (x, learnt, six)", [[1] * 4] * 2),
+        ("Min (x, six)", [[1] * 4, [0.5] * 4]),
+    ],
+)
+def test_gradients_at_kinks_are_pytorchs(node, gradient, tmp_path):
+    bounds = {"zero": np.float32(0), "one": np.float32(1), "six": np.float32(6)}
+    text = f"g (float[2, 4] x) => (y) {{ y = {node} }}"
+    proto = model(text, last=np.array([1]), learnt=np.float32([0]), **bounds)
+    results = run(saved(proto, tmp_path), {"x": np.float32([[0] * 4, [6] * 4])}, backward=True)
+    assert results["x@GRAD"].tolist() == gradient

@@ -122,3 +122,50 @@ def test_external_data_must_be_whole_and_inside_the_folder(how, external, tmp_pa
     external.write_bytes(proto.SerializeToString())
     with pytest.raises(InputError, match="initializer 'w': its values cannot be read"):
         load_network(external)
+
+
+def test_no_plugin_is_advised_for_a_size_that_depends_on_the_data(tmp_path):
+    with pytest.raises(InputError, match=r"NonZero \(×1\); no plugin can add NonZero"):
+        load_network(saved(model("g (float[2] x) => (y) { y = NonZero (x) }"), tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("depth", "calls", "size", "problem"),
+    [
+        (40, 2, 1, "nodes, once its functions are inlined"),
+        (15, 2, 1 << 16, "over 2 GiB, once its functions are inlined"),
+        (500, 1, 1, "nested at most 64 deep"),
+    ],
+)
+def test_functions_are_measured_before_they_are_inlined(
+    depth, calls, size, problem, tmp_path, monkeypatch
+):
+    monkeypatch.delattr("onnx.inliner.inline_local_functions")
+    proto = model(f"g (float[2] x) => (y) {{ y = local.f{depth} (x) }}")
+    value = onnx.numpy_helper.from_array(np.zeros(size, "f4"))
+    body = [onnx.helper.make_node("Constant", [], ["b"], value=value)]
+    for k in range(depth + 1):
+        proto.functions.append(onnx.helper.make_function("local", f"f{k}", ["a"], ["b"], body, []))
+        body = [onnx.helper.make_node(f"f{k}", ["a"], ["b"], domain="local")] * calls
+    with pytest.raises(InputError, match=problem):
+        load_network(saved(proto, tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("inputs", "nodes", "problem"),
+    [
+        ("float[90000,1,1] x", "y = RNN <clip = 1.0> (x, w, w)", "unrolling 90,000 steps"),
+        ("float[1000000000] x", "s = SplitToSequence (x)  y = SequenceLength (s)", "cutting"),
+        ("float[1,1,900000,1,1] x", "y = Conv (x, x)", "a kernel of"),
+    ],
+)
+def test_loops_are_measured_before_they_are_unrolled(inputs, nodes, problem, tmp_path):
+    with pytest.raises(InputError, match=f"{problem}.* may have at most 200,000"):
+        load_network(saved(model(f"g ({inputs}) => (y) {{ {nodes} }}", w=(1, 1, 1)), tmp_path))
+
+
+def test_a_constant_that_keeps_doubling_is_not_computed_while_loading(tmp_path):
+    nodes = " ".join(f"c{k + 1} = Concat <axis = 0> (c{k}, c{k})" for k in range(45))
+    proto = model(f"g (int64[1] x) => (y) {{ {nodes}  y = Add (x, c45) }}", c0=np.array([1]))
+    with pytest.raises(InputError, match="memory"):
+        run(saved(proto, tmp_path), {})

@@ -47,6 +47,12 @@ def with_signature(proto, folded_from=None):
         (scaled(ROW[:1], node=True, name="linear_0.b_0"), True),
         (scaled(ONE, producer="pytorch"), True),
         (scaled(ROW, node=True, producer="pytorch"), False),
+        (scaled(np.float32([1, 1, 0]), producer="pytorch"), False),
+        (scaled(np.float32([0, 0, -1e4]), producer="pytorch"), False),
+        (scaled(np.tri(3, dtype="f4")[None, None], name="attn.bias", producer="pytorch"), False),
+        (scaled(np.float32([0, 1, 0]), name="lstm.bias_ih_l0", producer="pytorch"), True),
+        (scaled(np.eye(3, dtype="f4"), producer="pytorch"), True),
+        (scaled(ROW, name="rotary.inv_freq", producer="pytorch"), False),
         (with_signature(scaled(ONE)), True),
         (with_signature(scaled(ROW, name="table")), False),
         (with_signature(scaled(ROW, name="val_1"), ["w"]), True),
@@ -58,6 +64,34 @@ def test_the_rule_for_parameters(proto, is_learnt, tmp_path):
     (name,) = network.variables.keys() - {"x"}
     assert network.variables[name].parameter == is_learnt
     assert (f"{name}@GRAD" in network.with_backward().results()) == is_learnt
+
+
+def test_what_paddle2onnx_adds_or_folds_stays(cli):
+    """Its default export has a table already multiplied by the mask of its padding index."""
+    text = """g (int64[N] x) => (y) {
+        "p2o.pd_op.embedding.0.0" = Gather ("Mul.1", x)
+        a = Mul ("p2o.pd_op.embedding.0.0", "helper.constant.0")
+        b = Add (a, eager_tmp_0)
+        y = Add (b, "linear_0.b_0")
+    }"""
+    table = np.float32([[0, 0, 0], [1, 2, 3]])
+    stored = {"Mul.1": table, "helper.constant.0": ROW, "eager_tmp_0": ROW, "linear_0.b_0": ROW}
+    onnx.save(model(text, **stored), "m.onnx")
+    np.savez("d.npz", x=[0, 1], label=[0, 1])
+    cli("paddle-run m.onnx --train --head cross-entropy --feed d.npz --save w.npz")
+    assert set(np.load("w.npz")) == {"Mul.1", "linear_0.b_0"}
+    assert (np.load("w.npz")["Mul.1"] != table).tolist() == [[False] * 3, [True] * 3]
+
+
+def test_statistics_that_were_merged_with_weights_stay(cli):
+    text = "g (float[N, 3] x) => (y) { y = BatchNormalization (x, ones, zeros, zeros, ones) }"
+    onnx.save(model(text, ones=np.ones(3, "f4"), zeros=np.zeros(3, "f4")), "m.onnx")
+    np.savez("d.npz", x=[ROW, -ROW], label=[0, 1])
+    cli("paddle-run m.onnx --train --head cross-entropy --feed d.npz --save t.onnx")
+    graph = onnx.load("t.onnx").graph
+    stored = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
+    _, bias, mean, variance = (stored[name] for name in graph.node[0].input[1:])
+    assert bias.all() and not mean.any() and (variance == 1).all()
 
 
 def test_a_learnt_exponent_is_live_in_every_use(tmp_path):
