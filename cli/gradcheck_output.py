@@ -107,6 +107,7 @@ def _entry(check: Check, replay: str | None) -> dict[str, Any]:
         "reason": check.report.reason,
         "cause": check.report.cause,
         "calls": check.calls,
+        "checked": check.checked,
         "attrs": dict(check.attrs),
         "kernel": "fast" if check.fast else "plain",
         "inputs": [{**asdict(row), "variable": check.variables.get(row.name)} for row in inputs],

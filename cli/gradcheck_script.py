@@ -9,19 +9,21 @@ import click
 
 from ..engine.check.options import Options
 from ..engine.check.report import Mode
+from ..engine.check.usage import Usage
 from ..engine.check.watch.definitions import Definition
-from ..engine.check.watch.hooks import hooked
-from ..engine.check.watch.recorder import Record, Recorder, Sample
+from ..engine.check.watch.recorder import MEMORY, Record, Recorder
 from ..engine.check.watch.replay import SavedCall, save_call
+from ..engine.check.watch.sampling import Sample, Selection
 from ..engine.check.watch.verdicts import Examiner, Finding
-from ..engine.check.watch.watching import NOTHING, until_stopped
+from ..engine.check.watch.watching import NOTHING, recording
 from ..engine.io.files import require_writable_folder
 from . import options
 from .entry import Command
 from .gradcheck_options import function_options
 from .gradcheck_output import PROGRAM, Output, as_argument, reporting
 from .script import Script, printing_to
-from .signals import Terminated
+from .signals import pythons_signals
+from .streams import pythons_streams
 from .terminal import Terminal, command_text
 
 _EXAMPLES = """\b
@@ -41,6 +43,13 @@ Examples:
 @click.option("-m", "module", metavar="MODULE", help="Run a module, in place of a file.")
 @click.option("--only", multiple=True, metavar="GLOB", help="Functions to check. Repeatable.")
 @click.option("--steps", type=click.IntRange(1), metavar="N", help="Stop after N backward passes.")
+@click.option(
+    "--memory",
+    type=click.FloatRange(0),
+    default=MEMORY,
+    metavar="GB",
+    help=f"The budget for copies of calls, beyond each function's first; by default, {MEMORY:g}.",
+)
 @options.output_option(
     "--repro",
     trial=require_writable_folder,
@@ -62,6 +71,7 @@ def script_command(
     module: str | None,
     only: Sequence[str],
     steps: int | None,
+    memory: float,
     repro: Path | None,
     replay: Path | None,
     seed: int,
@@ -83,16 +93,17 @@ def script_command(
     as_used, modes = not modes, modes or [Mode.REVERSE]
     wanted = Options(require=resolution, accept=accept, modes=modes, strict=strict, waive=waive)
     saved = SavedCall.read(replay) if replay else None
-    recorder = Recorder(only, steps, saved.fits if saved else None)
+    recorder = Recorder(only, steps, memory, saved.fits if saved else None)
     examiner = Examiner(recorder, seed, wanted, Path.cwd(), as_used=as_used)
 
-    with script.surroundings(), hooked(recorder):
-        problem = _run(terminal, script)
+    with script.surroundings():
+        problem = _run(terminal, script, recorder)
         if saved:
             recorder.records = dict(_replayed(recorder, saved))
+        kept = sum(len(record.selection.samples) for record in recorder.records.values())
         with (
             printing_to(sys.stderr, terminal.out.file),
-            terminal.progress("checking", len(recorder.records)) as advance,
+            terminal.progress("checking", kept) as advance,
         ):
             findings = examiner.findings(lambda name: advance(f"checked {name}"))
     if not findings:
@@ -102,13 +113,17 @@ def script_command(
     return replace(output, layout="script").conclude(checks, replays, problem)
 
 
-def _run(terminal: Terminal, script: Script) -> str:
+def _run(terminal: Terminal, script: Script, recorder: Recorder) -> str:
     results = terminal.out.file
+    stream = sys.stderr if terminal.wants_json else results
     try:
-        with printing_to(sys.stderr if terminal.wants_json else results, results), until_stopped():
+        with (
+            printing_to(stream, results),
+            pythons_streams(),
+            pythons_signals(),
+            recording(recorder),
+        ):
             return script.run()
-    except Terminated:
-        raise
     except KeyboardInterrupt:
         terminal.note("interrupted; checking the calls so far")
     return ""
@@ -116,9 +131,10 @@ def _run(terminal: Terminal, script: Script) -> str:
 
 def _replayed(recorder: Recorder, saved: SavedCall) -> Iterator[tuple[Definition, Record]]:
     for definition, record in recorder.records.items():
-        for signature, sample in record.samples.items():
+        for trait, sample in record.selection.holders.items():
             if saved.fits(sample.snapshot):
-                yield definition, Record(1, {signature: Sample(saved.placed_in(sample.snapshot))})
+                selection = Selection({trait: Sample(saved.placed_in(sample.snapshot))})
+                yield definition, Record(1, selection, saved.usage or Usage(is_known=False))
 
 
 def _why_nothing(recorder: Recorder, saved: SavedCall | None) -> str:
@@ -140,8 +156,9 @@ def _saved(
     arguments = ["--", *script.arguments] if script.arguments else []
     for position, finding in enumerate(findings):
         if finding.check.failed and finding.snapshot:
+            usage = examiner.recorder.records[finding.snapshot.callee.definition].usage
             label = f"{position + 1} {finding.check.type}"
-            file = save_call(finding.snapshot, as_argument(folder), label)
+            file = save_call(finding.snapshot, usage, as_argument(folder), label)
             modes = [] if finding.modes == [Mode.REVERSE] else finding.modes
             words = ["script", *script.words, "--replay", file, *flags]
             words += [*(word for mode in modes for word in ("--mode", mode)), *arguments]

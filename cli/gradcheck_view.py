@@ -173,7 +173,7 @@ def _functions(checks: Sequence[Check], remarks: bool) -> Iterator[Text]:
     for check in checks:
         inputs = () if check.failed else check.report.inputs
         resolution = _resolution([row.resolution for row in inputs])
-        cells = map(text, [check.place, check.name or "-", f"{check.calls:,}"])
+        cells = map(text, [check.place or "-", check.name or "-", check.coverage])
         rows.append(
             [text(check.type, "bold cyan"), *cells, _verdict(check.verdict), text(resolution)]
         )

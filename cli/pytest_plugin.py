@@ -47,7 +47,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def pytest_configure(config: pytest.Config) -> None:
     if config.getoption(f"--{_NAME}"):
-        from .takeover import taken_over
+        from ..engine.check.patching import taken_over
 
         config.pluginmanager.register(run := _Run(), f"{_NAME}-run")
         config.add_cleanup((stack := ExitStack()).close)

@@ -3,6 +3,8 @@
 import signal
 import sys
 import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any, NoReturn
 
 _RETRY_SECONDS = 0.05
@@ -18,6 +20,20 @@ def handle_signals() -> None:
     if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
         signal.signal(signal.SIGTERM, _terminate)
     sys.unraisablehook = _repeat_lost_signal
+
+
+@contextmanager
+def pythons_signals() -> Iterator[None]:
+    """As a script has them when it runs alone. Its forks would inherit our handlers too."""
+    with ExitStack() as stack:
+        if sys.unraisablehook is _repeat_lost_signal:
+            stack.callback(handle_signals)
+            sys.unraisablehook = sys.__unraisablehook__
+            if hasattr(signal, "SIGPIPE"):
+                signal.signal(signal.SIGPIPE, signal.SIG_IGN)
+            if signal.getsignal(signal.SIGTERM) is _terminate:
+                signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        yield
 
 
 def signal_of(interrupt: BaseException | None) -> signal.Signals:

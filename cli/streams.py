@@ -7,6 +7,8 @@ turn the exit status into 120 when their last flush fails.
 import io
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from typing import Any, TextIO
 
 
@@ -36,10 +38,31 @@ def guard_streams() -> None:
     sys.stdout, sys.stderr = _guarded(sys.stdout), _guarded(sys.stderr)
 
 
+@contextmanager
+def pythons_streams() -> Iterator[None]:
+    """As a script has them when it runs alone."""
+    own = {1: sys.__stdout__, 2: sys.__stderr__}
+    stdout, stderr = (
+        own.get(descriptor.number) if (descriptor := _descriptor_of(stream)) else stream
+        for stream in (sys.stdout, sys.stderr)
+    )
+    try:
+        with redirect_stdout(stdout), redirect_stderr(stderr):
+            yield
+    finally:
+        for stream in filter(None, [stdout, stderr]):
+            with suppress(OSError, ValueError):
+                stream.flush()
+
+
 def failure_of(stream: TextIO) -> OSError | None:
     stream.flush()
-    descriptor = getattr(getattr(stream, "buffer", None), "raw", None)
-    return descriptor.failure if isinstance(descriptor, Descriptor) else None
+    return descriptor.failure if (descriptor := _descriptor_of(stream)) else None
+
+
+def _descriptor_of(stream: TextIO) -> Descriptor | None:
+    raw = getattr(getattr(stream, "buffer", None), "raw", None)
+    return raw if isinstance(raw, Descriptor) else None
 
 
 def _guarded(stream: Any) -> Any:

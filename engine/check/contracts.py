@@ -4,7 +4,7 @@ Each contract is a method that says how it was broken, or returns an empty strin
 """
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Generic, TypeVar
 
@@ -19,6 +19,11 @@ from .weights import random_dys
 P = TypeVar("P", bound=Pair)
 Terms = Iterable[tuple[str, Callable[[], str]]]
 """Contracts by name, in the order that they are tried."""
+View = Callable[[Array], Array]
+
+
+class Mild(str):
+    """A breach that fails only a strict check."""
 
 
 class Contracts(Generic[P]):
@@ -46,39 +51,35 @@ class Contracts(Generic[P]):
             yield "wanted subsets", self.wanted_subsets
 
     def tried(self, options: Options, terms: Terms | None = None) -> tuple[Contract, ...]:
-        """Each once, up to the first that fails: later ones would only echo it."""
+        """Every one. Of several terms with one name, the first that is broken speaks."""
         found: dict[str, Contract] = {}
         for name, term in terms or self.terms():
-            if name in options.waived:
+            if name in options.waived or (name in found and found[name].problem):
                 continue
-            try:
-                problem = term()
-            except UserCodeError as error:  # the ordinary call has worked
-                problem = str(error)
-            is_warning = bool(problem) and self.only_warns(name, problem) and not options.strict
-            found[name] = Contract(name, problem, is_warning)
-            if found[name].fails:
-                break
+            problem = breach_of(term)
+            is_mild = isinstance(problem, Mild) or self.only_warns(name)
+            is_warning = bool(problem) and is_mild and not options.strict
+            found[name] = Contract(name, str(problem), is_warning)
         return tuple(found.values())
 
-    def only_warns(self, name: str, problem: str) -> bool:
-        """Whether this breach fails only a strict check."""
+    def only_warns(self, name: str) -> bool:
+        """Whether a breach fails only a strict check."""
         return False
 
     def repeated_backward(self) -> str:
         return self.change_on_repeating(self.pair.backward, self.arguments)
 
-    def dy_layout(self) -> str:
+    def dy_layout(self, layouts: Mapping[str, View] | None = None) -> str:
         """Other operators' gradients arrive as views: slices, transposes and broadcasts."""
-        for layout, view in LAYOUTS.items():
+        for layout, view in (LAYOUTS if layouts is None else layouts).items():
             views, dense = [view(dy) for dy in self.dys], self.gradients
             if not all(map(are_identical, views, self.dys)):
                 arguments = [*self.inputs, *views]
                 dense = only(results_of(self.pair.backward, arguments, "backward"), self.pair.wrt)
             arguments = [*copies(self.inputs), *map(self.handed, views)]
-            given = kept_results(self.pair.backward, arguments, f"backward with a {layout} dy")
+            given = kept_results(self.pair.backward, arguments, f"backward with {layout}")
             if found := self.change(given, dense):
-                return f"a {layout} dy changes {found}"
+                return f"{layout} changes {found}"
         return ""
 
     def wanted_subsets(self) -> str:
@@ -100,8 +101,19 @@ class Contracts(Generic[P]):
     def change_on_repeating(
         self, backward: Callable[..., Results], arguments: Sequence[Array]
     ) -> str:
-        found = self.change(results_of(backward, arguments, "a second backward"), self.gradients)
+        try:
+            again = results_of(backward, arguments, "a second backward")
+        except UserCodeError as refusal:  # which is loud, and no wrong result
+            return Mild(refusal)
+        found = self.change(again, self.gradients)
         return found and f"a second call changes {found}"
+
+
+def breach_of(term: Callable[[], str]) -> str:
+    try:
+        return term()
+    except UserCodeError as error:  # the ordinary call has worked
+        return str(error)
 
 
 def overwritten(
@@ -129,11 +141,11 @@ def _broadcast(dy: Array, axes: int) -> Array:
     return module_of(dy).broadcast_to(dy[(*[slice(1)] * min(axes, dy.ndim), ...)].copy(), dy.shape)
 
 
-LAYOUTS: dict[str, Callable[[Array], Array]] = {
-    "strided": _strided,
-    "transposed": lambda dy: dy.T.copy().T,
-    "broadcast": lambda dy: _broadcast(dy, dy.ndim),
-    "row-broadcast": lambda dy: _broadcast(dy, 1),
+LAYOUTS: dict[str, View] = {
+    "a strided dy": _strided,
+    "a transposed dy": lambda dy: dy.T.copy().T,
+    "a broadcast dy": lambda dy: _broadcast(dy, dy.ndim),
+    "a row-broadcast dy": lambda dy: _broadcast(dy, 1),
 }
 
 

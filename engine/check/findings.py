@@ -41,13 +41,20 @@ class Check:
     """Kept for a failure only."""
     calls: int | None = None
     """How often a script differentiated the function."""
+    checked: int | None = None
+    """How many of those calls were checked."""
     nan: Origin | None = None
     """Where a NaN that it met in a net was made."""
 
     @property
     def culprit(self) -> str:
         caller = f", in {self.name}" if self.name else ""
-        return printable(f"{self.type} ({self.place}){caller}")
+        place = f" ({self.place})" if self.place else ""
+        return printable(f"{self.type}{place}{caller}")
+
+    @property
+    def coverage(self) -> str:
+        return f"checked {self.checked or 0:,} of {self.calls:,}" if self.calls else "not checked"
 
     @property
     def verdict(self) -> Verdict:

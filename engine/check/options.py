@@ -6,6 +6,7 @@ from typing import Any
 
 from ...kernels import errors
 from .report import InputReport, Mode, Verdict
+from .usage import Usage
 
 UserFunction = Callable[..., Any]
 Reference = UserFunction | tuple[UserFunction, UserFunction]
@@ -41,6 +42,8 @@ class Options:
     modes: Names = (Mode.REVERSE,)
     strict: bool = False
     waive: Names = ()
+    usage: Usage | None = None
+    """Of a call in a watched script."""
 
     def __post_init__(self) -> None:
         kwargs, require = self.kwargs, self.require

@@ -83,8 +83,16 @@ def test_the_table_has_a_row_for_each_function_with_failures_first(cli):
     outcome = cli("paddle-gradcheck script", SCRIPTS / "train_torch.py", "SwiGLU")
     rows = [line.split() for line in outcome.out.splitlines() if "train_torch.py:" in line]
     assert rows[0][:3] == ["FAIL", "SwiGLU", "blocks.0"]
-    assert [rows[1][0], *rows[1][2:5]] == ["SwiGLU", "blocks.0", "12", "FAIL"]
-    assert [row[4] for row in rows[2:4]] == ["pass", "pass"]
+    name, _, caller, checked, count, *rest = rows[1]
+    assert [name, caller, checked, *rest[:3]] == [
+        "SwiGLU",
+        "blocks.0",
+        "checked",
+        "of",
+        "12",
+        "FAIL",
+    ]
+    assert 2 <= int(count) < 12 and [row[7] for row in rows[2:4]] == ["pass", "pass"]
     assert "input 0 = gate" in outcome.out
 
 

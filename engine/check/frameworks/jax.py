@@ -19,31 +19,35 @@ class Jax(Adapter):
     differentiates = conjugates = True
     passes_views = has_strides = overwrites = False
     modes = tuple(Mode)
-    lacking = r"(?i)not (\w+ )?(implemented|support)|can't apply forward-mode|does not work for"
 
     def is_tensor(self, value: Any) -> bool:
         is_array = isinstance(value, jax.Array)
         return is_array and not jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
 
     def device(self, tensor: Tensor) -> Any:
-        return tensor.sharding
+        return getattr(tensor, "sharding", None)  # a tracer has none
 
     def strides(self, tensor: Tensor) -> Strides | None:
         return None
 
     def to_array(self, tensor: Tensor) -> Array:
-        if tensor.dtype == jax.dtypes.bfloat16:
-            tensor = tensor.astype(np.float32)
         if HAS_CUPY and [device.platform for device in tensor.devices()] == ["gpu"]:
             import cupy
 
-            return cupy.from_dlpack(tensor)
-        return np.asarray(tensor)
+            is_carried = tensor.dtype == jax.dtypes.bfloat16
+            return cupy.from_dlpack(tensor.astype(np.float32) if is_carried else tensor)
+        return super().to_array(np.asarray(tensor))
 
     def from_array(self, array: Array, kind: Kind) -> Tensor:
         values = array if module_of(array) is np else jax.dlpack.from_dlpack(array.copy())
         tensor = jax.device_put(values, kind.device)
         return tensor.astype(kind.native_dtype) if kind.is_carried_by(array) else tensor
+
+    def is_out_of_memory(self, error: BaseException) -> bool:
+        status = (
+            str(error).partition(":")[0] if isinstance(error, jax.errors.JaxRuntimeError) else ""
+        )
+        return status == "RESOURCE_EXHAUSTED" or isinstance(error, MemoryError)
 
     def settings(self, arrays: Sequence[Array]) -> AbstractContextManager[Any]:
         wide = any(array.dtype == np.float64 for array in arrays)

@@ -12,7 +12,8 @@ from ....kernels.arrays import Array, module_of
 from ....kernels.errors import require
 from ..report import Mode
 from .layout import Strides
-from .plain import Kind, Tensor, poisoned
+from .plain import Kind, Tensor
+from .poison import poisoned
 from .taped import HAS_CUPY, Keep, Taped
 
 _ALL_OR_NONE = {
@@ -29,8 +30,7 @@ class Paddle(Taped):
     name, package, library, module_type = "Paddle", "paddle", paddle, paddle.nn.Layer
     passes_views = has_strides = False  # a PyLayer gets contiguous copies
     modes = Mode.REVERSE, Mode.SECOND
-    refuses_subsets = "backward function should return None"
-    lacking = r"(?i)doesn't have any grad ?op|not (\w+ )?(implemented|support)"
+    refuses_unwanted = True
 
     def is_tensor(self, value: object) -> bool:
         return isinstance(value, paddle.Tensor)
@@ -90,6 +90,9 @@ class Paddle(Taped):
 
     def poisoning(self, arrays: Sequence[Array]) -> AbstractContextManager[Any]:
         return poisoned(paddle, paddle.is_floating_point)
+
+    def survives_fork(self, kind: Kind) -> bool:
+        return bool(kind.device.is_cpu_place())
 
     def cut(self, output: Tensor) -> Tensor:
         return output.detach()

@@ -1,18 +1,17 @@
 """The adapter for NumPy and CuPy arrays, which the frameworks' adapters extend."""
 
-import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from ....kernels.arrays import Array, is_floating, module_of
+from ....kernels.arrays import Array, is_floating, module_of, to_host
 from ....kernels.errors import InputError
 from ..report import Mode
 from .layout import Strides, as_complex, as_pairs, conjugated, with_strides
+from .poison import poisoned
 
 Tensor: TypeAlias = Any
 """An array of the kind that the function under test takes."""
@@ -58,10 +57,8 @@ class Adapter:
     """Whether a complex gradient is ∂/∂re − i·∂/∂im, and not ∂/∂re + i·∂/∂im."""
     name, package = "NumPy", "numpy"
     modes: Sequence[Mode] = (Mode.REVERSE,)
-    refuses_subsets: str | None = None
-    """The framework's message to a backward that gives a gradient which is not wanted."""
-    lacking = ""
-    """A pattern for the framework's messages about a derivative that a function does not have."""
+    refuses_unwanted = False
+    """Whether the framework raises if a backward gives a gradient that is not wanted."""
 
     def is_tensor(self, value: object) -> bool:
         if isinstance(value, np.generic):  # an integer scalar is a setting
@@ -91,6 +88,15 @@ class Adapter:
     def array(self, tensor: Tensor) -> Array:
         """The tensor's values for the checker, which are real. They may share its memory."""
         return as_pairs(self.to_array(tensor))
+
+    def host_copy(self, tensor: Tensor) -> Array:
+        """As `array`, in memory of its own, and without taking any of the device's."""
+        return to_host(self.array(tensor)).copy()
+
+    def extremes(self, tensor: Tensor) -> tuple[float, float]:
+        """The lowest and the highest value, of one that has any."""
+        array = self.array(tensor)
+        return float(array.min()), float(array.max())
 
     def tensor(self, array: Array, kind: Kind, strides: Strides | None = None) -> Tensor:
         """The way back. It keeps the array's type, unless that is a carrier."""
@@ -123,6 +129,9 @@ class Adapter:
         """Whether the framework tracks its gradient."""
         return False
 
+    def may_get_a_dy(self, output: Tensor) -> bool:
+        return self.is_marked(output) if self.always_records else self.kind(output).is_float
+
     def is_parameter(self, tensor: Tensor) -> bool:
         return False
 
@@ -130,7 +139,17 @@ class Adapter:
         """Whether a new tensor with its values can stand in for it."""
         return not self.is_parameter(tensor)
 
-    def gradients_kept(self) -> AbstractContextManager[Any]:
+    def is_out_of_memory(self, error: BaseException) -> bool:
+        return isinstance(error, MemoryError)
+
+    def release_memory(self) -> None:
+        """Give back what the framework holds of a device's memory and does not use."""
+
+    def survives_fork(self, kind: Kind) -> bool:
+        """Whether a forked process can compute with such tensors."""
+        return False
+
+    def gradients_kept(self, members: Iterable[Tensor]) -> AbstractContextManager[Any]:
         """Undo what a backward of the function's own accumulates in a module."""
         return nullcontext()
 
@@ -159,7 +178,7 @@ class Adapter:
         return poisoned(module_of(arrays[0]), lambda x: x.dtype.kind in "fc")
 
     def all_or_none(self, outputs: Sequence[Tensor]) -> str:
-        """A built-in op behind `outputs` whose backward needs all its gradients wanted, if any."""
+        """An op behind `outputs` that needs all its gradients wanted. It may use up their graph."""
         return ""
 
     def evaluate(self, call: Call, tensors: list[Tensor], wanted: Sequence[int]) -> list[Tensor]:
@@ -192,20 +211,3 @@ class Adapter:
     def vmap(self, call: Call, axis: int = 0) -> Call:
         """Over `axis` of every input, and the first axis of every output."""
         raise NotImplementedError
-
-
-@contextmanager
-def poisoned(library: Any, is_float: Callable[[Tensor], bool]) -> Iterator[None]:
-    """Make the library's `empty` and `empty_like` give NaNs."""
-
-    def filled(allocate: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
-        if is_float(tensor := allocate(*args, **kwargs)):
-            tensor[...] = math.nan
-        return tensor
-
-    own = {name: getattr(library, name) for name in ("empty", "empty_like")}
-    vars(library).update({name: partial(filled, allocate) for name, allocate in own.items()})
-    try:
-        yield
-    finally:
-        vars(library).update(own)

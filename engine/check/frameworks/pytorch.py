@@ -1,5 +1,7 @@
 """The adapter for PyTorch."""
 
+import errno
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
@@ -10,6 +12,7 @@ from torch.autograd import forward_ad
 
 from ....kernels.arrays import Array
 from ....kernels.errors import require
+from ..patching import held
 from ..report import Mode
 from .layout import Strides, extent
 from .plain import Call, Kind, Tensor
@@ -20,10 +23,8 @@ from .torch_graph import accumulated, grads_set_aside, is_reentrant, nodes_behin
 class PyTorch(Taped):
     name, package, library, module_type = "PyTorch", "torch", torch, torch.nn.Module
     modes = tuple(Mode)
-    lacking = (
-        r"(?i)not (\w+ )?(implemented|support)|must (implement|override)|vmap|functorch"
-        r"|cannot access (data pointer|storage)|use_reentrant=True|donated buffers"
-    )
+    _is_reentrant = False
+    """Of a function that this adapter has run."""
 
     def is_tensor(self, value: object) -> bool:
         return isinstance(value, torch.Tensor)
@@ -38,6 +39,8 @@ class PyTorch(Taped):
         is_wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
         holds_values = not (tensor.is_meta or tensor.is_quantized or is_wrapper)
         require(dense and holds_values, "only dense tensors that hold values work")
+        if (tensor.is_cpu or tensor.is_cuda) and torch._C._has_storage(tensor) and tensor.numel():
+            require(tensor.untyped_storage().nbytes(), "its storage has been freed")
         return tensor.device
 
     def strides(self, tensor: Tensor) -> Strides | None:
@@ -51,15 +54,26 @@ class PyTorch(Taped):
         return twin
 
     def to_array(self, tensor: Tensor) -> Array:
+        """Of a copy: memory that an array has seen can no longer be resized, as FSDP must."""
         tensor = tensor.detach().to_dense()  # an embedding's gradient may be sparse
         tensor = tensor.as_subclass(torch.Tensor).resolve_conj().resolve_neg()
-        if tensor.dtype == torch.bfloat16:
-            tensor = tensor.float()
-        if tensor.is_cuda and HAS_CUPY:
+        stays = tensor.is_cuda and HAS_CUPY
+        tensor = tensor.to(tensor.device if stays else "cpu", copy=True)
+        tensor = tensor.float() if tensor.dtype == torch.bfloat16 else tensor
+        if stays:
             import cupy
 
             return cupy.from_dlpack(tensor)
-        return tensor.numpy(force=True)
+        return tensor.numpy()
+
+    def host_copy(self, tensor: Tensor) -> Array:
+        return self.array(tensor.detach().cpu())
+
+    def extremes(self, tensor: Tensor) -> tuple[float, float]:
+        tensor = tensor.detach()
+        if not tensor.is_floating_point():  # not every integer type has the kernel
+            return super().extremes(tensor.cpu())
+        return float(tensor.amin()), float(tensor.amax())
 
     def from_array(self, array: Array, kind: Kind) -> Tensor:
         dtype = kind.native_dtype if kind.is_carried_by(array) else None
@@ -87,8 +101,19 @@ class PyTorch(Taped):
     def is_plain(self, tensor: Tensor) -> bool:
         return type(tensor) is torch.Tensor
 
-    def gradients_kept(self) -> AbstractContextManager[Any]:
-        return grads_set_aside()
+    def is_out_of_memory(self, error: BaseException) -> bool:
+        # The host's allocator has no class of its own, and gives the system's error.
+        is_on_host = type(error) is RuntimeError and os.strerror(errno.ENOMEM) in str(error)
+        return is_on_host or isinstance(error, torch.OutOfMemoryError | MemoryError)
+
+    def release_memory(self) -> None:
+        torch.cuda.empty_cache()
+
+    def survives_fork(self, kind: Kind) -> bool:
+        return bool(kind.device.type == "cpu")
+
+    def gradients_kept(self, members: Iterable[Tensor]) -> AbstractContextManager[Any]:
+        return grads_set_aside(member for member in members if member.is_leaf)
 
     def submodules(self, module: Any) -> Iterable[Any]:
         return list(module.modules())
@@ -107,32 +132,33 @@ class PyTorch(Taped):
 
     @contextmanager
     def settings(self, arrays: Sequence[Array]) -> Iterator[None]:
-        with torch.inference_mode(False), torch.enable_grad():
+        with (
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            torch.autograd.set_multithreading_enabled(False),  # our patches hold on one thread
+        ):
             yield
 
-    @contextmanager
-    def poisoning(self, arrays: Sequence[Array]) -> Iterator[None]:
+    def poisoning(self, arrays: Sequence[Array]) -> AbstractContextManager[Any]:
         # This mode fills what `empty` gives, in C++ extensions too.
-        before = torch.get_deterministic_debug_mode()
-        torch.set_deterministic_debug_mode(before or "warn")
-        try:
-            yield
-        finally:
-            torch.set_deterministic_debug_mode(before)
+        mode = torch.get_deterministic_debug_mode
+        return held(mode, torch.set_deterministic_debug_mode, mode() or "warn")
 
     def all_or_none(self, outputs: Sequence[Tensor]) -> str:
-        return "a reentrant checkpoint" if is_reentrant(outputs) else ""
+        found = is_reentrant(outputs)
+        self._is_reentrant |= found
+        return "a reentrant backward" if found else ""
 
     def grad(
         self, outputs: list[Tensor], inputs: list[Tensor], dys: list[Tensor], *, keep: Keep
     ) -> Sequence[Tensor | None]:
         retain, record = keep != "nothing", keep == "history"
-        if not record and is_reentrant(outputs):
+        if not record and self._is_reentrant:
             return accumulated(outputs, inputs, dys, retain)
         found = torch.autograd.grad(outputs, inputs, dys, retain, record, allow_unused=True)
         # Such a node raises only under `backward()`. Here it would read as a derivative of zero.
         behind = nodes_behind([dx for dx in found if record and dx is not None])
-        if any(node.name() == "torch::autograd::Error" for node in behind):
+        if any(isinstance(node, torch._C._functions.Error) for node in behind):
             raise NotImplementedError("a backward is marked as once_differentiable")
         return list(found)
 

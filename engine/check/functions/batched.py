@@ -42,7 +42,7 @@ def check_batched(inquiry: Inquiry) -> Report:
     trials, lacked = list[_Trial](), dict[str, Lacking]()
     for what, run in batch.trials():
         try:
-            with lacking_as_such(function.adapter):
+            with lacking_as_such(function):
                 trials.append(run())
         except Lacking as why:
             lacked.setdefault(what, why)

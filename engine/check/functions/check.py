@@ -1,7 +1,7 @@
 """Checking one call of a function, in each mode that was asked for."""
 
-import warnings
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,7 +10,8 @@ import numpy as np
 from ....kernels.arrays import module_of
 from ....kernels.errors import InputError, located, printable, require, user_code
 from ..options import Options, UserFunction
-from ..report import Mode, Report
+from ..patching import warnings_ignored
+from ..report import Mode, Report, Verdict
 from . import trees
 from .batched import check_batched
 from .function import Function
@@ -35,6 +36,14 @@ class FunctionCheck:
     options: Options
 
     def run(self, inputs: Any) -> Report:
+        with self.prepared(inputs) as function:
+            if function is None:
+                return replace(Report.of([]), unchecked=self._skipped_modes())
+            return self.report_on(function)
+
+    @contextmanager
+    def prepared(self, inputs: Any) -> Iterator[Function | None]:
+        """None if there is nothing to differentiate. Afterwards all is as it was."""
         automatic = self.backward is None
         args = trees.spread(inputs)
         # They cannot all be meant as settings.
@@ -47,18 +56,20 @@ class FunctionCheck:
             "plain arrays need a backward: backward(*inputs, *dys)",
         )
         if not (wrt := self._wrt(signature)):
-            return replace(Report.of([]), unchecked=self._skipped_modes())
+            yield None
+            return
 
         device, restore = device_for(signature, wrt), self._restorer(signature)
+        members = (leaf.tensor for leaf in signature.leaves if leaf.lent)
         try:
             # Probes leave domains and overflow by design.
             with (
                 device.current(),
                 np.errstate(all="ignore"),
-                warnings.catch_warnings(action="ignore"),
+                warnings_ignored(),
+                signature.adapter.gradients_kept(members),
             ):
-                function = Function(self.forward, self.backward, signature, wrt, restore)
-                return self.report_on(function)
+                yield Function(self.forward, self.backward, signature, wrt, restore)
         finally:
             restore()
 
@@ -103,6 +114,8 @@ class FunctionCheck:
                 lacked.append(f"{mode.topic} ({why})")
         whole = Report.of((row for part in parts for row in part.inputs), function.calls)
         whole = whole.under(contract for part in parts for contract in part.contracts)
+        if whole and (doubts := [part.reason for part in parts if not part]):
+            whole = replace(whole, verdict=Verdict.INCONCLUSIVE, reason=doubts[0])
         left_out = (what for part in parts for what in part.unchecked)
         unchecked = *_left_out(function), *left_out, *lacked, *self._skipped_modes()
         return replace(whole, unchecked=unchecked)
@@ -136,7 +149,7 @@ def _in_mode(inquiry: Inquiry, mode: Mode) -> Report:
         raise Lacking("an explicit backward is reverse mode only")
     if mode not in function.adapter.modes:
         raise Lacking(f"{function.adapter.name} has no such transform")
-    with lacking_as_such(function.adapter):
+    with lacking_as_such(function):
         report = _TRANSFORMS[mode](inquiry)
     return replace(report, inputs=tuple(replace(row, mode=mode) for row in report.inputs))
 

@@ -11,9 +11,9 @@ import numpy as np
 
 from ....kernels.arrays import Array, module_of
 from ....kernels.devices import device_of
-from ....kernels.errors import InputError, require, user_code
+from ....kernels.errors import InputError, UserCodeError, require, user_code
 from ..frameworks.layout import Strides, as_pairs, may_overlap
-from ..frameworks.plain import Call, Kind, Pullback, Tensor
+from ..frameworks.plain import Adapter, Call, Kind, Pullback, Tensor
 from ..pair import copies, results_of
 from ..precision import BFLOAT16, SINGLE, Precision
 from ..reductions import count
@@ -204,13 +204,14 @@ class Function:
                 if kind.is_float:
                     require_on(self._device, {_output_name(path): (array := self.adapter.array(y))})
                     self.returns_nan |= bool(count(array != array))
+            marked = [k for k, y in enumerate(outputs) if self.adapter.is_marked(y)]
             self.all_or_none = self.adapter.all_or_none(outputs) if self.is_automatic else ""
-            return [k for k, y in enumerate(outputs) if self.adapter.is_marked(y)]
+            return marked
 
     @contextmanager
     def tensors(self, arrays: Sequence[Array]) -> Iterator[list[Tensor]]:
         self.restore()
-        with ExitStack() as stack:
+        with memory_errors_as_such(self.adapter), ExitStack() as stack:
             stack.enter_context(self.adapter.settings(arrays))
             tensors = []
             for leaf, array, strides in zip(self.signature.leaves, arrays, self._strides):
@@ -278,6 +279,18 @@ class Function:
                 gradients[k] = self.gradient(k, sum(parts[1:], parts[0]))
                 require_on(self._device, {f"the gradient of {self.names[k]}": gradients[k]})
         return gradients
+
+
+@contextmanager
+def memory_errors_as_such(adapter: Adapter) -> Iterator[None]:
+    """A framework's own class would read as the function's error, and so as a verdict."""
+    try:
+        yield
+    except Exception as error:
+        cause = error.__cause__ if isinstance(error, UserCodeError) else error
+        if cause and adapter.is_out_of_memory(cause):
+            raise MemoryError(str(cause).partition("\n")[0]) from cause
+        raise
 
 
 def _output_name(path: trees.Path) -> str:

@@ -1,22 +1,23 @@
 """The contracts that only a function can break, and which of the common ones apply to it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 
 from ....kernels.arrays import Array, module_of
 from ....kernels.errors import UserCodeError, user_code
 from ..closeness import Results, are_identical, first_change, index_of_largest
-from ..contracts import Contracts, Terms, only, overwritten, proper_subsets
-from ..frameworks.layout import Strides, dense_strides
+from ..contracts import Contracts, Mild, Terms, View, breach_of, only, overwritten, proper_subsets
+from ..frameworks.layout import Strides, dense_strides, with_strides
 from ..frameworks.plain import Tensor
 from ..options import Options
 from ..pair import copies, results_of
 from ..precision import is_float, is_ordinary
 from ..reductions import count
 from ..report import Contract
-from .function import Function
-from .modes import Lacking, lacking_as_such
+from ..usage import Layout, strides_in
+from .function import Function, memory_errors_as_such
+from .modes import foreign_code_in
 
 _UNWANTED = "backward raises once an input is frozen, unless it gives None for that one"
 _WARNINGS = "finite gradient", "inputs unchanged", "input layout", "partial dy"
@@ -27,7 +28,7 @@ class FunctionContracts(Contracts[Function]):
         super().__init__(function, function.inputs, seed)
         declared = options.overwrites_dy
         self.may_overwrite_dy = not function.is_automatic if declared is None else declared
-        self.eps = function.eps
+        self.eps, self.usage = function.eps, options.usage
         self.output_names = [function.output_names[k] for k in function.kept]
 
     def terms(self) -> Terms:
@@ -50,8 +51,15 @@ class FunctionContracts(Contracts[Function]):
         if function.is_automatic:
             yield "partial dy", self.partial_dy
 
-    def only_warns(self, name: str, problem: str) -> bool:
-        return name in _WARNINGS or problem == _UNWANTED  # which is loud, and no wrong result
+    def only_warns(self, name: str) -> bool:
+        if not (usage := self.usage):
+            return name in _WARNINGS
+        is_met = {
+            "repeated backward": usage.repeats,
+            "dy unchanged": usage.shares_dy,
+            "wanted subsets": False,  # each that a script does want is a call with its own check
+        }
+        return name in _WARNINGS or not is_met.get(name, True)
 
     def causes(self, options: Options) -> list[Contract]:
         """The broken ones that can explain a gradient which did not pass."""
@@ -83,25 +91,36 @@ class FunctionContracts(Contracts[Function]):
         with user_code("forward"), function.recorded(copies(self.inputs), again=True) as (_, pull):
 
             def backward(*dys: Array) -> Results:
-                return pull(function.dys(dys))
+                with memory_errors_as_such(function.adapter):
+                    return pull(function.dys(dys))
 
             # What `torch.compile` has made may reuse its saved tensors, and says so.
-            with suppress(Lacking):
-                with lacking_as_such(function.adapter):
-                    results_of(backward, self.dys, "backward with the graph retained")
+            with suppress(UserCodeError):
+                results_of(backward, self.dys, "backward with the graph retained")
                 return self.change_on_repeating(backward, self.dys)
         return super().repeated_backward()
 
     def dy_unchanged(self) -> str:
         problem = self._overwritten_dys()
-        return problem and f"{problem}; if that is meant, declare it with overwrites_dy=True"
+        advice = "" if self.usage else "; if that is meant, declare it with overwrites_dy=True"
+        return problem and problem + advice
+
+    def dy_layout(self, layouts: Mapping[str, View] | None = None) -> str:
+        if not self.usage:
+            return super().dy_layout()
+        for layout in sorted(self.usage.dy_layouts):
+            if found := super().dy_layout({_described(layout): partial(_laid_out, layout)}):
+                return found
+        return Mild(breach_of(super().dy_layout))
 
     def wanted_subsets(self) -> str:
         try:
             return super().wanted_subsets()
         except UserCodeError as error:
-            if (refusal := self.pair.adapter.refuses_subsets) and refusal in str(error):
-                return _UNWANTED
+            adapter = self.pair.adapter
+            is_refusal = isinstance(error.__cause__, ValueError)
+            if adapter.refuses_unwanted and is_refusal and not foreign_code_in(error, adapter):
+                return Mild(_UNWANTED)  # which is loud, and no wrong result
             raise
 
     def same_forward(self) -> str:
@@ -221,3 +240,13 @@ class FunctionContracts(Contracts[Function]):
 
         names = [f"the dy of {name}" for name in self.output_names]
         return overwritten(backward, self.dys, names, "backward")
+
+
+def _laid_out(layout: Layout, dy: Array) -> Array:
+    return with_strides(dy, strides_in(layout, dy.shape)) if len(layout) == dy.ndim else dy
+
+
+def _described(layout: Layout) -> str:
+    spacings = {spacing for _, spacing in layout}
+    kind = "broadcast" if 0 in spacings else "strided" if 2 in spacings else "transposed"
+    return f"a {kind} dy such as the script gives"

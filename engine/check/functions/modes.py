@@ -1,14 +1,19 @@
 """What the checks of all modes share: the question, and the way back to the caller's terms."""
 
+import contextlib
 import re
+import sys
+import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from types import CodeType
 
-from ....kernels.errors import UserCodeError, printable
+from ....kernels.errors import UserCodeError, is_ours, printable
 from ..frameworks.plain import Adapter
 from ..options import Options
+from ..pair import results_of
 from ..report import InputReport
+from ..weights import random_dys
 from .function import Function
 
 _COMPLEX = {"float32": "complex64", "float64": "complex128"}
@@ -26,17 +31,41 @@ class Lacking(Exception):
     """The function does not have a mode, for the reason given."""
 
 
-@contextmanager
-def lacking_as_such(adapter: Adapter) -> Iterator[None]:
-    """Frameworks raise errors of any class for a rule that nobody wrote."""
+@contextlib.contextmanager
+def lacking_as_such(function: Function) -> Iterator[None]:
+    """Frameworks raise errors of any class and wording for a rule that nobody wrote.
+
+    So what counts is where it was raised. Code that reverse mode never runs was written for this
+    mode, and its error is a fault.
+    """
     try:
         yield
     except UserCodeError as error:
-        cause = error.__cause__
-        if isinstance(cause, NotImplementedError) or re.search(adapter.lacking, str(cause)):
-            sentence = re.split(r"\.\s|\n", str(cause).strip())[0].rstrip(".")
-            raise Lacking(printable(sentence or type(cause).__name__)) from cause
-        raise
+        cause, written = error.__cause__, foreign_code_in(error, function.adapter)
+        if not isinstance(cause, NotImplementedError) and written - _code_in_reverse(function):
+            raise
+        sentence = re.split(r"\.\s|\n", str(cause).strip())[0].rstrip(".")
+        raise Lacking(printable(sentence or type(cause).__name__)) from cause
+
+
+def foreign_code_in(error: UserCodeError, adapter: Adapter) -> set[CodeType]:
+    """What was running when it was raised, and is not ours, the framework's or Python's."""
+    frames = traceback.walk_tb((error.__cause__ or error).__traceback__)
+    own = (sys.modules[adapter.package].__path__[0], "<frozen ", contextlib.__file__)
+    codes = (frame.f_code for frame, _ in frames)
+    return {c for c in codes if not (is_ours(c.co_filename) or c.co_filename.startswith(own))}
+
+
+def _code_in_reverse(function: Function) -> set[CodeType]:
+    seen, profiler = set[CodeType](), sys.getprofile()
+    sys.setprofile(lambda frame, *_: seen.add(frame.f_code))
+    try:
+        with contextlib.suppress(UserCodeError):
+            dys = random_dys(results_of(function.forward, function.inputs, "forward"), 0)
+            results_of(function.backward, [*function.inputs, *dys], "backward")
+    finally:
+        sys.setprofile(profiler if callable(profiler) else None)
+    return seen
 
 
 def placed(function: Function, k: int, report: InputReport) -> InputReport:

@@ -15,6 +15,7 @@ from .modes import Inquiry, placed
 from .reference import Comparison
 
 CONJUGATE = "a conjugate is missing or extra, as in another framework's convention"
+NO_ROOM = "the formula passes, but its contracts ran out of memory"
 
 
 def check_reverse(inquiry: Inquiry) -> Report:
@@ -33,12 +34,19 @@ def check_reverse(inquiry: Inquiry) -> Report:
     verdicts = {report.verdict for report in reports}
     # Where nothing passed, forward may be random, which would break every contract.
     is_sound = Verdict.PASS in verdicts and Verdict.FAIL not in verdicts
+    fits = True
     if options.contracts:
-        terms = FunctionContracts(function, inquiry.seed, options)
-        contracts += terms.tried(options) if is_sound else terms.causes(options)
-    unchecked += [] if options.contracts and is_sound else ["contracts"]
+        try:
+            terms = FunctionContracts(function, inquiry.seed, options)
+            contracts += terms.tried(options) if is_sound else terms.causes(options)
+        except MemoryError:
+            fits = False
+    unchecked += [] if options.contracts and is_sound and fits else ["contracts"]
     rows = (placed(function, k, report) for k, report in zip(function.wrt, reports))
-    return replace(Report.of(rows).under(contracts), unchecked=tuple(unchecked))
+    report = replace(Report.of(rows).under(contracts), unchecked=tuple(unchecked))
+    if report and not fits:
+        return replace(report, verdict=Verdict.INCONCLUSIVE, reason=NO_ROOM)
+    return report
 
 
 def first_failure(inquiry: Inquiry) -> Report | None:

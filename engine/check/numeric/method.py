@@ -1,7 +1,6 @@
 """Check a backward against its forward, for any function of arrays, in the given type."""
 
 import math
-import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -12,6 +11,7 @@ from ....kernels.arrays import Array
 from ....kernels.errors import InputError, UserCodeError
 from ..closeness import Difference, Results
 from ..options import Options
+from ..patching import warnings_ignored
 from ..precision import DOUBLE, Precision, is_float, widened
 from ..reductions import count, norm
 from ..report import InputReport, Report, Resolution, Verdict
@@ -59,7 +59,7 @@ def check_arrays(
         return Report.of([])
     subject, options = Subject(forward, backward), options or Options()
     # Probes leave domains and overflow by design.
-    with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+    with np.errstate(all="ignore"), warnings_ignored():
         point = Point.at(subject, inputs, seed, precision)
         reports = _reports(Judge(point, names, wrt, seed, options, point.precision), joint)
     return Report.of(map(options.applied_to, reports), subject.calls)
@@ -127,7 +127,7 @@ def _widened(given: Judge) -> Judge | None:
     point = given.point
     is_narrow = Precision.coarsest(point.inputs).eps > DOUBLE.eps
     if given.options.widen and is_narrow and not point.carried:
-        with suppress(UserCodeError, InputError):
+        with suppress(UserCodeError, InputError, MemoryError):
             there = Point.at(point.subject, widened(point.inputs), point.dy, None)
             y = point.flat(there.outputs)
             if there.precision == DOUBLE and _gives_the_same(point, y):

@@ -12,7 +12,7 @@ from ..options import CONTRACTS
 from ..pair import results_of
 from ..report import MOST_ROWS, Culprit, Mode, Report, Verdict
 from ..weights import random_dys
-from .hooks import finish_pending_calls, hooked
+from .hooks import Unsupported, hooked
 from .recorder import Recorder
 from .verdicts import Examiner
 
@@ -45,14 +45,12 @@ class ModelCheck(FunctionCheck):
             self.options, waive=[*waived, *self.options.waived], require=None, sweep=None
         )
         dys = random_dys(results_of(function.forward, function.inputs, "forward"), self.seed)
-        with hooked(recorder, adapter.package):
-            try:
+        try:
+            with hooked(recorder, adapter.package):
                 results_of(function.backward, [*function.inputs, *dys], "backward")
-                finish_pending_calls()
-            except UserCodeError:  # the check itself says so, or does not need reverse mode
-                return ()
-            examiner = Examiner(recorder, self.seed, options, Path.cwd(), until_failure=True)
-            findings = examiner.findings()
+        except (UserCodeError, Unsupported):  # the verdict needs neither the hooks nor this call
+            return ()
+        findings = Examiner(recorder, self.seed, options, Path.cwd(), is_for_blame=True).findings()
         return tuple(
             Culprit(found.check.culprit, found.check.report)
             for found in findings

@@ -1,18 +1,17 @@
 """One call of a hand-written derivative, and a copy of it that outlives the call."""
 
-import math
+import hashlib
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from types import FunctionType
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 
-from ....kernels.arrays import Array, to_host
+from ....kernels.arrays import Array
 from ....kernels.errors import InputError
-from ..closeness import largest
 from ..frameworks.layout import Strides
 from ..frameworks.plain import Adapter, Kind, Tensor
 from ..functions import trees
@@ -38,10 +37,11 @@ class Callee:
 class Call:
     callee: Callee
     arguments: tuple[tuple[Any, ...], dict[str, Any]]
-    caller: Callable[[], str]
-    differentiated: Collection[trees.Path] | None = None
-    """Unless the tensors themselves are marked."""
+    caller: str
+    differentiated: Collection[trees.Path]
     modes: Collection[Mode] = (Mode.REVERSE,)
+    may_be_read: bool = True
+    """Not while a GPU's work is captured as a graph."""
 
     @cached_property
     def values(self) -> Values:
@@ -52,33 +52,36 @@ class Call:
         return {path: x for path, x in self.values.items() if self.callee.adapter.is_tensor(x)}
 
     @cached_property
+    def readable(self) -> Values:
+        """The other tensors can only be passed on as they are."""
+        return {path: x for path, x in self.tensors.items() if _is_readable(self.callee.adapter, x)}
+
+    @cached_property
+    def settings(self) -> Values:
+        return {path: x for path, x in self.values.items() if path not in self.tensors}
+
+    @cached_property
     def objects(self) -> Objects:
-        others = (x for path, x in self.values.items() if path not in self.tensors)
-        return Objects.among(self.callee.adapter, others)
+        return Objects.among(self.callee.adapter, self.settings.values())
 
     @cached_property
     def marked(self) -> tuple[trees.Path, ...]:
-        if self.differentiated is not None:
-            return tuple(self.differentiated)
-        return tuple(path for path, x in self.tensors.items() if self.callee.adapter.is_marked(x))
+        return tuple(self.differentiated)
 
-    @property
-    def signature(self) -> tuple[Hashable, Hashable]:
-        """The tensors' layout, and all else."""
-        firsts: dict[int, trees.Path] = {}
-        layout = (
-            (path, firsts.setdefault(id(x), path), self._layout(x))
-            for path, x in self.tensors.items()
-        )
-        others = ((path, _key(x)) for path, x in self.values.items() if path not in self.tensors)
-        return tuple(layout), (self.callee.variant, self.marked, self.objects.key, *others)
 
-    def _layout(self, tensor: Tensor) -> object:
-        try:
-            adapter = self.callee.adapter
-            return adapter.kind(tensor), tuple(tensor.shape), adapter.strides(tensor)
-        except InputError:
-            return type(tensor)
+class Pool:
+    """One copy of the same values, however many calls hold them.
+
+    Neither a tensor's identity nor its version would do: optimizers write through `.data`.
+    """
+
+    def __init__(self) -> None:
+        self._arrays = WeakValueDictionary[Hashable, Array]()
+
+    def shared(self, array: Array) -> Array:
+        array = np.asarray(array, order="C")
+        key = array.shape, array.dtype, hashlib.sha256(array.reshape(-1).view(np.uint8)).digest()
+        return self._arrays.setdefault(key, array)
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,36 +106,32 @@ class Snapshot:
     objects: Objects
 
     @classmethod
-    def of(cls, call: Call) -> "Snapshot":
-        distinct = {id(x): x for x in call.tensors.values()}
-        stored = {key: _stored(call.callee.adapter, x) for key, x in distinct.items()}
-        tensors = {path: copy for path, x in call.tensors.items() if (copy := stored[id(x)])}
+    def of(cls, call: Call, pool: Pool) -> "Snapshot":
+        distinct = {id(x): x for x in call.readable.values()}
+        stored = {key: _stored(call.callee.adapter, x, pool) for key, x in distinct.items()}
+        tensors = {path: stored[id(x)] for path, x in call.readable.items()}
         settings = {
             path: x.copy() if isinstance(x, np.ndarray) else x
             for path, x in call.values.items()
             if path not in tensors
         }
         skeleton = trees.replaced(call.arguments, dict.fromkeys(tensors))
-        return cls(
-            call.callee, call.caller(), skeleton, settings, tensors, call.marked, call.objects
-        )
+        return cls(call.callee, call.caller, skeleton, settings, tensors, call.marked, call.objects)
+
+    @property
+    def arrays(self) -> list[Array]:
+        return [x.array for x in self.tensors.values()]
 
     @property
     def uniform(self) -> list[trees.Path]:
         """Tensors of one value throughout, as scales, biases and masks start."""
         return [path for path, x in self.tensors.items() if _is_uniform(x.array)]
 
-    @property
-    def magnitude(self) -> float:
-        arrays = [x.array for x in self.tensors.values() if x.kind.is_float]
-        has_nan = any(np.isnan(array).any() for array in arrays)
-        return math.nan if has_nan else max([1.0, *map(largest, arrays)])
-
     @contextmanager
     def restored(self) -> Iterator[tuple[tuple[Any, ...], dict[str, Any]]]:
         adapter, made = self.callee.adapter, {}
         with ExitStack() as stack:
-            stack.enter_context(adapter.settings([x.array for x in self.tensors.values()]))
+            stack.enter_context(adapter.settings(self.arrays))
             stack.enter_context(self.objects.as_they_were())
             for x in set(self.tensors.values()):
                 made[x] = adapter.tensor(x.array.copy(), x.kind, x.strides)
@@ -145,14 +144,18 @@ class Snapshot:
             yield trees.replaced(self.skeleton, {**self.settings, **tensors})
 
 
-def _stored(adapter: Adapter, tensor: Tensor) -> Stored | None:
-    """None for one that can only be passed as it is."""
+def _is_readable(adapter: Adapter, tensor: Tensor) -> bool:
     try:
-        kind = checked_kind(adapter, tensor, "")
+        checked_kind(adapter, tensor, "")
     except InputError:
-        return None
+        return False
+    return True
+
+
+def _stored(adapter: Adapter, tensor: Tensor, pool: Pool) -> Stored:
     like = None if adapter.is_plain(tensor) else tensor
-    return Stored(to_host(adapter.array(tensor)).copy(), kind, adapter.strides(tensor), like)
+    array = pool.shared(adapter.host_copy(tensor))
+    return Stored(array, adapter.kind(tensor), adapter.strides(tensor), like)
 
 
 def _is_uniform(array: Array) -> bool:
@@ -160,15 +163,3 @@ def _is_uniform(array: Array) -> bool:
     return bool(
         array.min() == array.max() if array.size > 1 else array.size and array.item() in (0, 1)
     )
-
-
-def _key(value: Any) -> object:
-    if isinstance(value, np.ndarray):
-        return value.shape, value.dtype
-    if isinstance(value, FunctionType):  # a lambda is made anew for each call
-        return value.__code__
-    try:
-        hash(value)
-    except TypeError:
-        return type(value)
-    return type(value), repr(value) if isinstance(value, float) else value  # NaN is not itself

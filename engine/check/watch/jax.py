@@ -1,160 +1,202 @@
 """Hooks for `jax.custom_vjp` and `jax.custom_jvp`.
 
-Under `jit` or `scan` a function only ever sees tracers. So its arguments go through an identity
-whose derivative rule, which runs just where they are differentiated, sends their values back.
+Under `jit` or `scan` a function only ever sees tracers. So its results go through an identity
+whose derivative rule, which runs just where they are differentiated, sends the arguments back.
 """
 
 import ctypes
-import inspect
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import replace
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
-from jax._src.api import VJP
+import numpy as np
+from jax._src.interpreters import ad
 from jax.custom_derivatives import SymbolicZero
 from jax.extend.source_info_util import current_name_stack
 
+from ....kernels.arrays import Array
 from ..frameworks.jax import Jax
-from ..frameworks.plain import Tensor
+from ..frameworks.plain import Kind, Tensor
+from ..frameworks.versions import backward_entries
 from ..functions import trees
+from ..patching import patched, patched_on_this_thread
+from ..usage import Usage
 from .calls import Call, Callee
 from .definitions import Definition, callers, calling_function
-from .imports import patched
+from .gaps import Gap
+from .jax_functions import definition_among, definition_of, definition_of_primitive
+from .jax_taps import noting_dy, send, sent_by_twins
 from .recorder import Recorder, Stop
 
 
-class _OnDefaultDevice(Jax):
+class _Unplaced(Jax):
+    """A callback gets its arrays on the CPU, wherever they were, so JAX places them anew."""
+
     def device(self, tensor: Tensor) -> Any:
-        """A callback gets its arrays on the CPU, wherever they were."""
         return None
 
+    def from_array(self, array: Array, kind: Kind) -> Tensor:
+        return jnp.asarray(
+            np.asarray(array), kind.native_dtype if kind.is_carried_by(array) else None
+        )
 
-_ADAPTER = _OnDefaultDevice()
+
+_ADAPTER = _Unplaced()
 _TRACED_FOR = jax.make_user_context()
 """Part of the key of `jit`'s cache, so that traces with and without the hooks stay apart."""
 
 
 @contextmanager
 def hooks(recorder: Recorder) -> Iterator[None]:
-    stop, pull = partial(_stop, threading.get_ident()), VJP.__call__
-
-    def notice(call: Call) -> None:
-        if recorder.notice(call):
-            stop()
-
-    def watched(call: Callable[..., Any]) -> Callable[..., Any]:
-        def watched_call(custom: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if definition := _definition(custom):
-                args, kwargs = _tapped(custom, definition, (args, kwargs), notice)
-            return call(custom, *args, **kwargs)
-
-        return watched_call
-
-    def counted_pull(pullback: Any, *dys: Any) -> Any:
-        with recorder.backward_pass() as is_outermost:
-            gradients = pull(pullback, *dys)
-        if is_outermost and recorder.steps and recorder.is_recording:
-            # The callback waits for what it is given.
-            ends = [
-                dx.ravel()[:1] for dx in jax.tree.leaves(gradients) if isinstance(dx, jax.Array)
-            ]
-            _send(ends, lambda _: recorder.count_pass() and stop())
-        return gradients
-
-    with (
-        patched(jax.custom_vjp, "__call__", watched(jax.custom_vjp.__call__)),
-        patched(jax.custom_jvp, "__call__", watched(jax.custom_jvp.__call__)),
-        patched(VJP, "__call__", counted_pull),
-        _TRACED_FOR(object()),
-    ):
+    watcher = _Watcher(recorder, definition_of)
+    with ExitStack() as stack:
+        stack.enter_context(watcher.on_calls())
+        for trace in ad.JVPTrace, ad.LinearizeTrace:
+            stack.enter_context(patched(trace, "process_primitive", watcher.process_primitive))
+        for owner, name in backward_entries(jax):
+            stack.enter_context(patched(owner, name, watcher.pull))
+        stack.enter_context(sent_by_twins())
+        stack.enter_context(_TRACED_FOR(object()))
         yield
 
 
-def _tapped(custom: Any, definition: Definition, given: Any, notice: Callable[[Call], None]) -> Any:
-    """The same arguments. If they are differentiated, `notice` gets the call with their values."""
-    values = dict(trees.leaves(given))
-    traced = {path: x for path, x in values.items() if isinstance(x, jax.core.Tracer)}
-    skeleton, paths = trees.replaced(given, dict.fromkeys(traced)), list(traced)
-    caller = _caller()
+def are_working() -> bool:
+    """By tracing alone: a computation would fix the devices before the script has chosen them."""
+    recorder, passes = Recorder(), list[None]()
+    trial = jax.custom_vjp(lambda x: x)
+    trial.defvjp(lambda x: (x, None), lambda _, dy: (dy,))
+    definition = Definition.of_function(are_working)
 
-    @jax.custom_jvp  # type: ignore[untyped-decorator]
-    def identity(*arrays: Tensor) -> Sequence[Tensor]:
-        return arrays
+    def pull(original: Callable[..., Any], /, *args: Any) -> Any:
+        passes.append(None)
+        return original(*args)
 
-    def rule(arrays: Sequence[Tensor], tangents: Sequence[Tensor]) -> Any:
-        marked = [path for path, d in zip(paths, tangents) if not isinstance(d, SymbolicZero)]
-        is_staged = isinstance(jnp.zeros(()) + 0, jax.core.Tracer)
-        function = partial(_compiled, {}, custom) if is_staged else partial(custom)
-        callee = Callee(definition, _ADAPTER, function, custom)
-
-        def receive(found: Sequence[Tensor]) -> None:
-            arguments = trees.replaced(skeleton, dict(zip(paths, found)))
-            notice(Call(callee, arguments, lambda: caller, marked))
-
-        _send(arrays, receive)
-        return arrays, tangents
-
-    identity.defjvp(rule, symbolic_zeros=True)
-    return trees.replaced(given, dict(zip(paths, identity(*traced.values())))) if traced else given
+    with ExitStack() as stack:
+        watcher = _Watcher(recorder, lambda custom: definition if custom is trial else None)
+        stack.enter_context(watcher.on_calls())
+        for owner, name in backward_entries(jax):
+            stack.enter_context(patched_on_this_thread(owner, name, pull))
+        x = jax.ShapeDtypeStruct((), np.float32)
+        jaxpr = jax.make_jaxpr(lambda x: jax.vjp(trial, x)[1](x))(x)
+    return bool(passes and jaxpr.effects and recorder.records[definition].usage.has_run)
 
 
-def _send(arrays: Sequence[Tensor], receive: Callable[[Sequence[Tensor]], object]) -> None:
-    """When the arrays have been computed. Under `vmap`, those of the first example."""
-    keys = {k: x.dtype for k, x in enumerate(arrays) if not _ADAPTER.is_tensor(x)}
+class _Watcher:
+    def __init__(self, recorder: Recorder, definition_of: Callable[[Any], Definition | None]):
+        self.recorder, self._definition_of = recorder, definition_of
+        self._stop = partial(_stop, threading.get_ident())
 
-    def callback(*found: Tensor) -> None:
-        wrap = jax.random.wrap_key_data
-        receive([wrap(x, dtype=keys[k]) if k in keys else x for k, x in enumerate(found)])
+    @contextmanager
+    def on_calls(self) -> Iterator[None]:
+        with (
+            patched(jax.custom_vjp, "__call__", self._call),
+            patched(jax.custom_jvp, "__call__", self._call),
+        ):
+            yield
 
-    @jax.custom_batching.custom_vmap  # type: ignore[untyped-decorator]
-    def send(*given: Tensor) -> tuple[()]:
-        jax.debug.callback(callback, *given)
-        return ()
+    def process_primitive(self, process: Any, trace: Any, primitive: Any, *rest: Any) -> Any:
+        arguments, parameters = rest
+        if definition := definition_of_primitive(primitive) or definition_among(parameters):
+            tangents = (trace.to_primal_tangent_pair(x)[1] for x in arguments)
+            if any(type(tangent) is not ad.Zero for tangent in tangents):
+                self.recorder.miss(definition, Gap.PRIMITIVE)
+        return process(trace, primitive, *rest)
 
-    def send_first(_size: int, batched: Sequence[bool], *given: Tensor) -> Any:
-        return send(*(x[0] if is_batched else x for x, is_batched in zip(given, batched))), ()
+    def pull(self, pull: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        recorder = self.recorder
+        with recorder.nested() as is_outermost:
+            gradients = pull(*args, **kwargs)
+        if is_outermost and recorder.steps and recorder.is_recording:
+            # The callback waits for what it is given.
+            arrays = [dx for dx in jax.tree.leaves(gradients) if isinstance(dx, jax.Array)]
+            send(list(map(jnp.sum, arrays)), lambda _: recorder.count_pass() and self._stop())
+        elif is_outermost:
+            recorder.count_pass()
+        return gradients
 
-    send.def_vmap(send_first)
-    plain = [jax.random.key_data(x) if k in keys else x for k, x in enumerate(arrays)]
-    send(*jax.lax.stop_gradient(plain))
+    def _call(self, call: Callable[..., Any], custom: Any, /, *args: Any, **kwargs: Any) -> Any:
+        result = call(custom, *args, **kwargs)
+        traced = {p: x for p, x in trees.leaves((args, kwargs)) if _is_traced_array(x)}
+        if not (traced and (definition := self._definition_of(custom))):
+            return result
+        skeleton, caller = trees.replaced((args, kwargs), dict.fromkeys(traced)), _caller()
+        paths, tensors = list(traced), [x for x in trees.leaves(result) if _ADAPTER.is_tensor(x[1])]
+        outputs = {k: x for k, x in enumerate(tensors) if jnp.issubdtype(x[1].dtype, jnp.inexact)}
+        positions = list(outputs)
+
+        def rule(primals: Any, tangents: Any) -> Any:
+            (xs, ys), (dxs, dys) = primals, tangents
+            moving = {p: dx for p, dx in zip(paths, dxs) if not isinstance(dx, SymbolicZero)}
+            if not (moving and (record := self.recorder.record_of(definition))):
+                return ys, dys
+            is_staged = isinstance(jnp.zeros(()) + 0, jax.core.Tracer)
+            function = partial(_compiled, custom) if is_staged else partial(custom)
+            callee, marked = Callee(definition, _ADAPTER, function, custom), list(moving)
+
+            def receive(found: Sequence[Tensor]) -> None:
+                arguments = trees.replaced(skeleton, dict(zip(paths, found)))
+                if self.recorder.notice(Call(callee, arguments, caller, marked)):
+                    self._stop()
+
+            send(xs, receive)
+            anchor = None if custom.symbolic_zeros else next(iter(moving.values()))
+            return ys, [_followed(record.usage, anchor, *each) for each in zip(positions, ys, dys)]
+
+        identity = jax.custom_jvp(_results)
+        identity.defjvp(rule, symbolic_zeros=True)
+        tapped = identity(list(traced.values()), [y for _, y in outputs.values()])
+        return trees.replaced(result, {path: y for (path, _), y in zip(outputs.values(), tapped)})
 
 
-def _compiled(cache: dict[Any, Any], custom: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _results(_arguments: list[Tensor], results: list[Tensor]) -> list[Tensor]:
+    return results
+
+
+def _is_traced_array(value: object) -> bool:
+    return isinstance(value, jax.core.Tracer) and isinstance(value, jax.Array)
+
+
+def _followed(usage: Usage, anchor: Tensor | None, position: int, y: Tensor, dy: Tensor) -> Tensor:
+    """A rule that can return symbolic zeros, and does, says that the output has no derivative."""
+
+    def note() -> None:
+        usage.has_run = True
+        usage.weighted.add(position)
+
+    if anchor is None:
+        return dy if isinstance(dy, SymbolicZero) else noting_dy(note, dy)
+    return noting_dy(note, jnp.zeros_like(y) if isinstance(dy, SymbolicZero) else dy, anchor)
+
+
+@dataclass(frozen=True)
+class _Static:
+    """All of a call but its arrays."""
+
+    custom: Any
+    paths: tuple[trees.Path, ...]
+    others: tuple[Hashable, ...]
+    skeleton: Any = field(compare=False)
+
+
+def _compiled(custom: Any, /, *args: Any, **kwargs: Any) -> Any:
     """As it ran. Op by op, a `scan` inside would be compiled again for every probe."""
-    given = args, kwargs
-    arrays = {path: x for path, x in trees.leaves(given) if _ADAPTER.is_tensor(x)}
-    paths, skeleton = list(arrays), trees.replaced(given, dict.fromkeys(arrays))
-
-    def function(*found: Tensor) -> Any:
-        args, kwargs = trees.replaced(skeleton, dict(zip(paths, found)))
-        return custom(*args, **kwargs)
-
-    return cache.setdefault("function", jax.jit(function))(*arrays.values())
+    values = dict(trees.leaves((args, kwargs)))
+    arrays = {path: x for path, x in values.items() if isinstance(x, jax.Array)}
+    others = tuple((path, id(x)) for path, x in values.items() if path not in arrays)
+    skeleton = trees.replaced((args, kwargs), dict.fromkeys(arrays))
+    return _jitted(_Static(custom, tuple(arrays), others, skeleton), *arrays.values())
 
 
-def _definition(custom: Any) -> Definition | None:
-    """None for JAX's own. `custom_jvp(jnp.sin)` is a user's, and is defined where its rule is."""
-    own, rule = (
-        Definition.of_function(custom.fun),
-        vars(custom).get("bwd") or vars(custom).get("jvp"),
-    )
-    if not own.is_within(jax._src):
-        return own
-    wrapped = _closed_over(custom.fun).get("fun")  # by `custom_gradient`
-    parts = filter(callable, [wrapped, *_closed_over(rule).get("jvps", [rule])])
-    users = (d for d in map(Definition.of_function, parts) if not d.is_within(jax._src))
-    found = next(users, None)
-    return found if wrapped or not found else replace(own, file=found.file, line=found.line)
-
-
-def _closed_over(function: Any) -> Mapping[str, Any]:
-    return inspect.getclosurevars(function).nonlocals if inspect.isfunction(function) else {}
+@partial(jax.jit, static_argnums=0)
+def _jitted(static: _Static, *arrays: Tensor) -> Any:
+    args, kwargs = trees.replaced(static.skeleton, dict(zip(static.paths, arrays)))
+    return static.custom(*args, **kwargs)
 
 
 def _caller() -> str:

@@ -1,189 +1,217 @@
-"""Hooks for `torch.autograd.Function`, and for `custom_op`, which generates one."""
+"""Hooks for `torch.autograd.Function`, and for `custom_op`, which generates one.
 
-import inspect
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+`apply` may be compiled, or bound already, as in `swiglu = SwiGLU.apply`. But every version makes
+a context and then looks `forward` up on the class, and both of those can be seen.
+"""
+
+import threading
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import lru_cache, partial
+from dataclasses import dataclass
+from functools import partial
 from types import ModuleType
 from typing import Any
 
 import torch
-from torch._C import _functorch
+from torch._C._dynamo.eval_frame import set_eval_frame
+from torch._functorch.autograd_function import custom_function_call
 from torch.autograd import forward_ad
-from torch.autograd.function import _SingleLevelFunction
+from torch.autograd.function import BackwardCFunction, FunctionMeta
+from torch.utils._python_dispatch import _disable_current_modes
 
-from ..frameworks.plain import Tensor
-from ..frameworks.pytorch import PyTorch
+from ..frameworks.versions import backward_entries
 from ..functions import trees
-from ..report import Mode
-from .calls import Call, Callee
-from .definitions import Definition, callers, calling_function, calling_module
+from ..patching import once_imported, patched, patched_on_this_thread
+from . import torch_functions as functions
+from .definitions import Definition
+from .gaps import Gap
 from .hooks import counted
-from .imports import once_imported, patched
 from .recorder import Recorder, Stop
+from .torch_backwards import Backwards
 
-COMPILED = "torch.compile hides its tensors; run the script with TORCH_COMPILE_DISABLE=1"
-_GENERATED = "GeneratedBackwardFor_"
-_ADAPTER = PyTorch()
-Autocast = tuple[tuple[str, Any], ...]
-Modes = Mapping[trees.Path, set[Mode]]
-"""How each tensor among the arguments is differentiated."""
+
+@dataclass(frozen=True)
+class _Begun:
+    """A call whose context has been made, and whose forward is yet to run."""
+
+    context: Any
+    is_taping: bool
+    has_tangents: bool
 
 
 @contextmanager
 def hooks(recorder: Recorder) -> Iterator[None]:
-    watcher, module = _Watcher(recorder), torch.autograd.function
-    # `Function.apply` may be bound already, as in `swiglu = SwiGLU.apply`, but it ends up here.
-    below = vars(_SingleLevelFunction).get("apply") or vars(torch._C._FunctionBase)["apply"]
-    transformed = module.custom_function_call
-
-    def apply(kind: Any, /, *args: Any, **kwargs: Any) -> Any:
-        is_differentiated = torch.is_grad_enabled() or _has_tangents()
-        definition = watcher.notice(kind, args, kwargs) if is_differentiated else None
-        result = below.__get__(None, kind)(*args, **kwargs)
-        if definition and recorder.is_recording:
-            watcher.follow(definition, result)
-        return result
-
-    def apply_transformed(kind: Any, /, *args: Any, **kwargs: Any) -> Any:
-        watcher.notice_transformed(kind, args, kwargs)
-        return transformed(kind, *args, **kwargs)
-
-    @contextmanager
-    def under_dynamo(dynamo: ModuleType) -> Iterator[None]:
-        variable = dynamo.variables.misc.AutogradFunctionVariable
-        trace = variable.call_apply
-
-        def call_apply(self: Any, *args: Any, **kwargs: Any) -> Any:
-            result = trace(self, *args, **kwargs)
-            watcher.miss(self.fn_cls)
-            return result
-
-        dynamo.eval_frame.skip_code(apply.__code__)
-        with (
-            patched(watcher, "notice", dynamo.disable(watcher.notice)),
-            patched(watcher, "follow", dynamo.disable(watcher.follow)),
-            patched(variable, "call_apply", call_apply),
-        ):
-            yield
-
-    backward = counted(recorder, torch.autograd._engine_run_backward)
-    with (
-        patched(_SingleLevelFunction, "apply", classmethod(apply)),
-        patched(module, "custom_function_call", apply_transformed),
-        patched(torch.autograd, "_engine_run_backward", backward),
-        once_imported("torch._dynamo", under_dynamo),
-    ):
+    watcher = _Watcher(recorder, functions.definition_of)
+    with ExitStack() as stack:
+        stack.callback(watcher.backwards.settle)
+        stack.enter_context(watcher.on_calls())
+        for owner, name in backward_entries(torch):
+            stack.enter_context(patched(owner, name, watcher.run_backward))
+        stack.enter_context(once_imported("torch._dynamo", watcher.under_dynamo))
         yield
 
 
-class _Watcher:
-    def __init__(self, recorder: Recorder) -> None:
-        self.recorder = recorder
-        self._definition = lru_cache(1024)(_definition)
+def are_working() -> bool:
+    recorder, passes = Recorder.listener(), list[None]()
+    watcher = _Watcher(recorder, Definition.of_class)
+    ((owner, name),) = backward_entries(torch)
+    with (
+        _disable_current_modes(),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        watcher.on_calls(),
+        patched_on_this_thread(owner, name, lambda *_, **__: passes.append(None)),
+    ):
+        x = torch.ones((), device="cpu", requires_grad=True)
+        _WithSetup.apply(_WithContext.apply(x)).backward()
+    seen = {definition.name for definition in recorder.differentiated}
+    return bool(passes) and seen >= {_WithContext.__name__, _WithSetup.__name__}
 
-    def notice(
-        self, kind: Any, args: Any, kwargs: Any, modes: Modes | None = None
+
+class _WithContext(torch.autograd.Function):  # type: ignore[misc]
+    @staticmethod
+    def forward(_ctx: Any, x: Any) -> Any:
+        return x + 0
+
+
+class _WithSetup(torch.autograd.Function):  # type: ignore[misc]
+    @staticmethod
+    def forward(x: Any) -> Any:
+        return x + 0
+
+    setup_context = staticmethod(lambda *_: None)
+
+
+class _Watcher:
+    def __init__(self, recorder: Recorder, definition_of: Callable[[Any], Definition | None]):
+        self.recorder, self._definition_of = recorder, definition_of
+        self.backwards = Backwards(recorder, lambda hook: partial(_unobserved, hook))
+        self._local = threading.local()
+
+    @contextmanager
+    def on_calls(self) -> Iterator[None]:
+        with (
+            patched(BackwardCFunction, "__init__", self._begin),
+            patched(FunctionMeta, "__getattribute__", self._attribute),
+            patched(type(custom_function_call), "__call__", self._transformed),
+        ):
+            yield
+
+    @contextmanager
+    def under_dynamo(self, dynamo: ModuleType) -> Iterator[None]:
+        """It traces a function in place of calling it, and would compile the hooks themselves."""
+
+        def call_apply(trace: Callable[..., Any], variable: Any, /, *args: Any, **kw: Any) -> Any:
+            result = trace(variable, *args, **kw)
+            if torch.is_grad_enabled() and (definition := self._definition(variable.fn_cls)):
+                self.recorder.miss(definition, Gap.COMPILED)
+            return result
+
+        dynamo.trace_rules.add(__name__.rpartition(".check.")[0])
+        with patched(dynamo.variables.misc.AutogradFunctionVariable, "call_apply", call_apply):
+            yield
+
+    def run_backward(self, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self.recorder.is_recording:
+            _unobserved(self.backwards.begin, *args[:2])
+        # A checkpoint's inner pass may begin on a device's thread, so the engine is asked.
+        if torch._C._current_graph_task_id() >= 0 or _is_tracing():
+            return run(*args, **kwargs)
+        return counted(self.recorder, run, *args, **kwargs)
+
+    def _begin(self, initialise: Callable[..., None], context: Any, /, *args: Any) -> None:
+        initialise(context, *args)
+        has_tangents = forward_ad._current_level >= 0 and torch._C._is_fwd_grad_enabled()
+        is_taping = torch.is_grad_enabled()
+        self._local.begun = _Begun(context, is_taping, has_tangents)
+
+    def _attribute(self, lookup: Callable[[Any, str], Any], kind: Any, name: str) -> Any:
+        found = lookup(kind, name)
+        begun = getattr(self._local, "begun", None) if name == "forward" else None
+        if begun and begun.context._forward_cls is kind:
+            self._local.begun = None
+            return partial(self._forward, kind, begun, found)
+        return found
+
+    def _forward(self, kind: Any, begun: _Begun, own: Any, /, *args: Any, **kwargs: Any) -> Any:
+        definition = None
+        if begun.is_taping or begun.has_tangents:
+            given = args[1:] if args and args[0] is begun.context else args
+            definition = _unobserved(self._notice, kind, begun, _is_tracing(), given, kwargs)
+        with self.recorder.nested():
+            result = own(*args, **kwargs)
+        if definition and self.recorder.is_recording:
+            _unobserved(self._follow, begun.context, definition, result)
+        return result
+
+    def _transformed(self, call: Any, op: Any, kind: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Each transform hands the call on to the next, and only the first counts."""
+        outer = getattr(self._local, "transformed", None)
+        if outer is not kind:
+            _unobserved(self._notice, kind, None, _is_tracing(), args, kwargs)
+        self._local.transformed = kind
+        try:
+            return call(op, kind, *args, **kwargs)
+        finally:
+            self._local.transformed = outer
+
+    def _definition(self, kind: Any) -> Definition | None:
+        try:
+            return self._definition_of(kind)
+        except Exception:  # it is generated in a way that we do not know
+            self.recorder.miss(Definition(kind.__name__, "", 0), Gap.UNREADABLE)
+            return None
+
+    def _notice(
+        self, kind: Any, begun: _Begun | None, is_tracing: bool, args: Any, kwargs: Any
     ) -> Definition | None:
-        """Returns the definition, if it is a user's and its tensors are real."""
+        """Returns the definition, if it is a user's and is differentiated."""
         if not (definition := self._definition(kind)):
             return None
-        function = kind.apply
-        if kind.__name__.startswith(_GENERATED):
-            given = next(f for f in callers() if f.f_code.co_name == "autograd_impl").f_locals
-            function, args, kwargs = given["op"], given["args"], given["keyword_only_args"]
-        if torch._guards.detect_fake_mode() or torch.compiler.is_compiling():
-            self.recorder.miss(definition, COMPILED)
-            return None
-        autocast = _autocast()
-        callee = Callee(definition, _ADAPTER, partial(_under, autocast, function), (kind, autocast))
-        modes = modes or {path: _modes(x) for path, x in _tensors((args, kwargs)).items()}
-        marked, taken = [path for path in modes if modes[path]], set[Mode]().union(*modes.values())
-        if self.recorder.notice(Call(callee, (args, kwargs), _caller, marked, taken)):
+        try:
+            arguments = functions.as_written(kind, args, kwargs)
+            if begun:
+                tensors = functions.tensors_in(arguments).items()
+                taken = begun.is_taping, begun.has_tangents
+                modes: functions.Modes = {p: functions.modes_of(x, *taken) for p, x in tensors}
+            else:
+                arguments, modes = functions.untransformed(arguments)
+            if not (any(modes.values()) and self.recorder.record_of(definition)):
+                return None
+            if is_tracing:
+                self.recorder.miss(definition, Gap.COMPILED)
+                return definition
+            with torch._C._DisableFuncTorch():
+                is_over = self.recorder.notice(
+                    functions.call_of(kind, definition, arguments, modes)
+                )
+        except Exception:
+            self.recorder.miss(definition, Gap.UNREADABLE)
+            return definition
+        if is_over:
             raise Stop
+        if not begun:  # its backward runs in a class that the transform makes
+            self.recorder.records[definition].usage.has_run = True
         return definition
 
-    def notice_transformed(self, kind: Any, args: Any, kwargs: Any) -> None:
-        """Under `torch.func`, tensors come wrapped, once for each transform."""
-        stack = _functorch.get_interpreter_stack() or ()
-        jvp_levels = {each.level() for each in stack if each.key() == _functorch.TransformType.Jvp}
-        with torch._C._DisableFuncTorch():
-            found = {p: _unwrapped(x, jvp_levels) for p, x in _tensors((args, kwargs)).items()}
-            args, kwargs = trees.replaced((args, kwargs), {p: x for p, (x, _) in found.items()})
-            self.notice(kind, args, kwargs, {path: modes for path, (_, modes) in found.items()})
-
-    def follow(self, definition: Definition, result: Any) -> None:
-        """To learn which outputs get a dy."""
-
-        def before_backward(position: int, slot: int, dys: Sequence[Tensor | None]) -> None:
-            weighted = [] if dys[slot] is None else [position]
-            self.recorder.notice_backward(definition, weighted, torch.is_grad_enabled())
-
-        for position, y in enumerate(_tensors(result).values()):
-            if y.grad_fn:
-                y.grad_fn.register_prehook(partial(before_backward, position, y.output_nr))
-
-    def miss(self, kind: Any) -> None:
-        if torch.is_grad_enabled() and (definition := self._definition(kind)):
-            self.recorder.miss(definition, COMPILED)
+    def _follow(self, node: Any, definition: Definition, result: Any) -> None:
+        outputs = result if isinstance(result, tuple) else (result,)
+        paths = (path for path, y in trees.leaves(outputs) if isinstance(y, torch.Tensor))
+        slots = {path[0]: k for k, path in enumerate(paths) if len(path) == 1}
+        self.backwards.follow(node, definition, slots)  # type: ignore[arg-type]
 
 
-def _definition(kind: Any) -> Definition | None:
-    """None for PyTorch's own."""
-    if not kind.__name__.startswith(_GENERATED):
-        definition = Definition.of_class(kind)
-        return None if definition.is_within(torch) else definition
-    found = inspect.getclosurevars(kind.backward).nonlocals
-    if "orig_backward" in found:  # it takes or returns lists
-        found = inspect.getclosurevars(found["orig_backward"]).nonlocals
-    info = found["info"]
-    if not info._backward_fn:
-        return None
-    # `triton_op` wraps the user's function, and keeps it bare only as the fake kernel.
-    parts = (getattr(info, name, None) for name in ("_init_fn", "_abstract_fn", "_backward_fn"))
-    definitions = (Definition.of_function(part, found["op"].name()) for part in parts if part)
-    return next((each for each in definitions if not each.is_within(torch)), None)
+def _is_tracing() -> bool:
+    return bool(torch._guards.detect_fake_mode() or torch.compiler.is_compiling())
 
 
-def _tensors(tree: Any) -> dict[trees.Path, Tensor]:
-    return {path: x for path, x in trees.leaves(tree) if isinstance(x, torch.Tensor)}
-
-
-def _has_tangents() -> bool:
-    return bool(forward_ad._current_level >= 0)
-
-
-def _modes(tensor: Tensor) -> set[Mode]:
-    is_dual = _has_tangents() and forward_ad.unpack_dual(tensor).tangent is not None
-    is_taped = tensor.requires_grad and torch.is_grad_enabled()
-    taken = {Mode.REVERSE: is_taped, Mode.FORWARD: is_dual}
-    return {mode for mode, is_taken in taken.items() if is_taken}
-
-
-def _unwrapped(tensor: Tensor, jvp_levels: Collection[int]) -> tuple[Tensor, set[Mode]]:
-    """Of a batch, the first example. Also how the levels differentiate it."""
-    own = {Mode.REVERSE} if tensor.requires_grad else set()
-    if not _functorch.is_functorch_wrapped_tensor(tensor):
-        return tensor, own
-    inner, modes = _unwrapped(_functorch.get_unwrapped(tensor), jvp_levels)
-    if _functorch.is_batchedtensor(tensor):
-        inner = inner.select(_functorch.maybe_get_bdim(tensor), 0)
-    elif _functorch.maybe_get_level(tensor) in jvp_levels and _ADAPTER.kind(inner).is_float:
-        own.add(Mode.FORWARD)
-    return inner, own | modes
-
-
-def _autocast() -> Autocast:
-    enabled = filter(torch.is_autocast_enabled, ("cpu", "cuda", "mps", "xpu"))
-    return tuple((device, torch.get_autocast_dtype(device)) for device in enabled)
-
-
-def _under(autocast: Autocast, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    with ExitStack() as stack:
-        for device, dtype in autocast:
-            stack.enter_context(torch.autocast(device, dtype))
-        return function(*args, **kwargs)
-
-
-def _caller() -> str:
-    return calling_module(torch.nn.Module, torch.nn.Module.named_modules) or calling_function(torch)
+def _unobserved(function: Callable[..., Any], /, *args: Any) -> Any:
+    """Out of sight of the script's modes: a selective checkpoint counts the ops that it sees."""
+    compiler, tracer = set_eval_frame(None), torch._C._get_tracing_state()
+    torch._C._set_tracing_state(None)
+    try:
+        with _disable_current_modes(), torch._C.DisableTorchFunction():
+            return function(*args)
+    finally:
+        torch._C._set_tracing_state(tracer)
+        set_eval_frame(compiler)

@@ -1,18 +1,21 @@
-"""Which calls are kept to be checked: the first of each signature, up to a cap."""
+"""What the hooks report to: each function's calls, and how the watched code uses it."""
 
+import math
+import os
 import threading
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from ..report import Mode
-from .calls import Call, Snapshot
+from ..usage import Usage
+from .calls import Call, Pool, Snapshot
 from .definitions import Definition
+from .gaps import Gap
+from .sampling import Sample, Selection, make_room
+from .traits import Need, Trait, extremes_of, inward_traits, outward_traits
 
-MOST_SIGNATURES = 24
-"""Of one function. Beyond it, a new layout or new settings count only while they are fewer."""
-DIVERGED = 1e3
-"""A later call whose values have grown this much says more of the training than of the function."""
+MEMORY = 1.0
+"""The default budget for copies of calls, in GB."""
 
 
 class Stop(BaseException):
@@ -20,85 +23,80 @@ class Stop(BaseException):
 
 
 @dataclass
-class Sample:
-    snapshot: Snapshot
-    calls: int = 1
-    is_provisional: bool = False
-    """A backward that forgets a scale is right while that is all ones, so later is better."""
-
-
-@dataclass
 class Record:
     calls: int = 0
-    samples: dict[tuple[Hashable, Hashable], Sample] = field(default_factory=dict)
-    beyond_cap: int = 0
-    unseen: str = ""
-    """Why the tensors of some calls could not be had."""
-    modes: set[Mode] = field(default_factory=set)
-    """The derivatives that the watched code takes of it."""
-    weighted: set[int] = field(default_factory=set)
-    """The output tensors that have got a dy, if the framework tells."""
+    selection: Selection = field(default_factory=Selection)
+    usage: Usage = field(default_factory=Usage)
+    gap: Gap | None = None
+    """Why some calls could not be seen at all."""
 
-    def has_room_for(self, signature: tuple[Hashable, Hashable]) -> bool:
-        """So that a setting which never repeats does not crowd out the short last batch."""
-        kept = [{known[k] for known in self.samples} for k in range(len(signature))]
-        return len(self.samples) < MOST_SIGNATURES or any(
-            part not in parts and len(parts) < MOST_SIGNATURES
-            for part, parts in zip(signature, kept)
-        )
+    @property
+    def gaps(self) -> list[Gap]:
+        """Those that stand in the way of a pass."""
+        missed = (gap for t, gap in self.selection.missed.items() if t.need == Need.BRANCH)
+        return list(dict.fromkeys(filter(None, [self.gap, *missed])))
 
 
 class Recorder:
-    """What the hooks report to. JAX does so from threads of its own."""
+    """It is called from the frameworks' own threads too, and never raises into the script."""
 
     def __init__(
         self,
         only: Sequence[str] = (),
         steps: int | None = None,
+        memory: float = MEMORY,
         is_enough: Callable[[Snapshot], bool] | None = None,
     ) -> None:
         self.only, self.steps, self._is_enough = only, steps, is_enough
         self.records: dict[Definition, Record] = {}
         self.differentiated: set[Definition] = set()
         """Whether they were chosen or not."""
-        self.passes, self.is_recording = 0, True
+        self.passes = 0
+        self.on_pass_in_fork: Callable[[], None] = lambda: None
+        self._is_on, self._process = True, os.getpid()
+        self._budget, self._pool = memory * 1e9, Pool()
         self._lock, self._local = threading.RLock(), threading.local()
+
+    @classmethod
+    def listener(cls) -> "Recorder":
+        """One that only learns which functions are differentiated."""
+        recorder = cls()
+        recorder._is_on = False
+        return recorder
+
+    @property
+    def is_recording(self) -> bool:
+        return self._is_on and os.getpid() == self._process
+
+    def record_of(self, definition: Definition) -> Record | None:
+        """Of a function that is being differentiated; None if it is not wanted."""
+        self.differentiated.add(definition)
+        is_chosen = not self.only or definition in self.records or definition.matches(self.only)
+        if not (self.is_recording and is_chosen):
+            return None
+        return self.records.get(definition) or self.records.setdefault(definition, Record())
+
+    def miss(self, definition: Definition, gap: Gap) -> None:
+        if record := self.record_of(definition):
+            record.gap = record.gap or gap
 
     def notice(self, call: Call) -> bool:
         """Whether the watched code should stop now."""
-        with self._lock:
-            if not (call.marked and (record := self._record_of(call.callee.definition))):
-                return False
-            record.calls += 1
-            record.modes.update(call.modes)
-            if sample := record.samples.get(signature := call.signature):
-                self._repeat(sample, call)
-            elif record.has_room_for(signature):
-                snapshot = Snapshot.of(call)
-                record.samples[signature] = Sample(snapshot, is_provisional=bool(snapshot.uniform))
-                return self._ends_if(self._is_enough is not None and self._is_enough(snapshot))
-            else:
-                record.beyond_cap += 1
+        if not (record := self.record_of(call.callee.definition)):
             return False
-
-    def notice_backward(
-        self, definition: Definition, weighted: Iterable[int], is_taped: bool
-    ) -> None:
-        """`is_taped` says that this backward can be differentiated in turn."""
         with self._lock:
-            if self.is_recording and (record := self.records.get(definition)):
-                record.weighted.update(weighted)
-                if is_taped:
-                    record.modes.add(Mode.SECOND)
-
-    def miss(self, definition: Definition, reason: str) -> None:
-        with self._lock:
-            if record := self._record_of(definition):
-                record.unseen = reason
+            record.calls += 1
+            record.usage.modes.update(call.modes)
+            try:
+                snapshot = self._sampled(record, call)
+            except Exception:
+                record.gap = record.gap or Gap.UNREADABLE
+                return False
+            return self._ends_if(bool(snapshot and self._is_enough and self._is_enough(snapshot)))
 
     @contextmanager
-    def backward_pass(self) -> Iterator[bool]:
-        """Yields whether it is one of the script's, and not a part of another."""
+    def nested(self) -> Iterator[bool]:
+        """Around a backward pass or a function's forward. Yields whether it is inside none."""
         depth = getattr(self._local, "depth", 0)
         self._local.depth = depth + 1
         try:
@@ -108,25 +106,43 @@ class Recorder:
 
     def count_pass(self) -> bool:
         """Whether the watched code should stop now."""
+        if os.getpid() != self._process:
+            self.on_pass_in_fork()
+            return False
         with self._lock:
-            self.passes += self.is_recording
-            return self._ends_if(self.is_recording and self.passes == self.steps)
+            self.passes += self._is_on
+            return self._ends_if(self._is_on and self.passes == self.steps)
 
     def _ends_if(self, is_over: bool) -> bool:
-        self.is_recording &= not is_over
+        self._is_on &= not is_over
         return is_over
 
-    def _record_of(self, definition: Definition) -> Record | None:
-        self.differentiated.add(definition)
-        is_chosen = not self.only or definition in self.records or definition.matches(self.only)
-        if not (self.is_recording and is_chosen):
+    def _sampled(self, record: Record, call: Call) -> Snapshot | None:
+        """A copy of the call, if it is kept."""
+        selection, adapter = record.selection, call.callee.adapter
+        traits = selection.new_among(outward_traits(call))
+        if not call.may_be_read:
+            selection.miss(traits, Gap.CAPTURED)
             return None
-        return self.records.setdefault(definition, Record())
-
-    def _repeat(self, sample: Sample, call: Call) -> None:
-        sample.calls += 1
-        if sample.is_provisional and sample.calls.bit_count() == 1:  # few copies, ever later
-            later = Snapshot.of(call)
-            sample.is_provisional = later.magnitude < DIVERGED * sample.snapshot.magnitude
-            if sample.is_provisional and len(later.uniform) <= len(sample.snapshot.uniform):
-                sample.snapshot = later
+        try:
+            extremes = extremes_of(call)
+            has_diverged = not all(highest < math.inf for _, highest in extremes.values())
+            if not has_diverged:  # which says more of the training than of the function
+                traits += selection.new_among(inward_traits(call, extremes))
+                traits += selection.records_broken_by(extremes)
+                # A backward that forgets a scale is right while that is all ones.
+                traits += [Trait(Need.LATER, "later")] * (record.calls.bit_count() == 1)
+            if not traits:
+                return None
+            sample = Sample(Snapshot.of(call, self._pool), min(trait.need for trait in traits))
+        except Exception as error:
+            if not adapter.is_out_of_memory(error):
+                raise
+            selection.miss(traits, Gap.NO_MEMORY)
+            return None
+        selections = [each.selection for each in list(self.records.values())]
+        if selection.holders and not make_room(selections, sample, self._budget):
+            selection.miss(traits, Gap.OVER_BUDGET)
+            return None
+        selection.keep(sample, traits)
+        return sample.snapshot

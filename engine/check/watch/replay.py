@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from ....kernels.arrays import Array
@@ -13,14 +14,16 @@ from ...io.feedfile import read_tensors
 from ...io.files import save_tensors
 from ..functions.signature import name_of
 from ..repro import stem_in
+from ..usage import Usage
 from .calls import Snapshot
 from .objects import PLAIN
 
 FORMAT = 1
 _DESCRIPTION = "call"
+_UNREADABLE = json.JSONDecodeError, UnicodeError, msgspec.ValidationError
 
 
-def save_call(snapshot: Snapshot, folder: Path, label: str) -> Path:
+def save_call(snapshot: Snapshot, usage: Usage, folder: Path, label: str) -> Path:
     settings = snapshot.settings.items()
     description = {
         "format": FORMAT,
@@ -29,6 +32,7 @@ def save_call(snapshot: Snapshot, folder: Path, label: str) -> Path:
         "form": _form(snapshot),
         "strides": {name_of(path): x.strides for path, x in snapshot.tensors.items()},
         "settings": {name_of(path): x for path, x in settings if type(x) in PLAIN},
+        "usage": msgspec.to_builtins(usage, order="sorted"),
     }
     arrays = {name_of(path): x.array for path, x in snapshot.tensors.items()}
     arrays[_DESCRIPTION] = np.frombuffer(json.dumps(description).encode(), np.uint8)
@@ -44,6 +48,8 @@ class SavedCall:
     strides: dict[str, list[int] | None]
     settings: dict[str, Any]
     arrays: dict[str, Array]
+    usage: Usage | None
+    """Where the file does not say, every contract counts."""
 
     @classmethod
     def read(cls, path: Path) -> "SavedCall":
@@ -53,9 +59,10 @@ class SavedCall:
                 description = json.loads(arrays.pop(_DESCRIPTION).tobytes())
                 version = description.pop("format")
                 require(version == FORMAT, f"it has format {version}, and this reads {FORMAT}")
-                saved = cls(**description, arrays=arrays)
+                usage = msgspec.convert(description.pop("usage", None), Usage | None)
+                saved = cls(**description, arrays=arrays, usage=usage)
                 require(saved.strides.keys() == arrays.keys(), "a tensor is missing from it")
-            except (KeyError, TypeError, AttributeError, json.JSONDecodeError, UnicodeError):
+            except (KeyError, TypeError, AttributeError, *_UNREADABLE):
                 raise InputError("it is no call that `script --repro` saved") from None
         return saved
 

@@ -1,28 +1,27 @@
-"""Checking the kept calls, and one verdict on each function."""
+"""From the checks of a function's kept calls to one verdict on it."""
 
-import random
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-
-from ....kernels.errors import InputError, UserCodeError, printable, user_code
+from ....kernels.errors import printable
 from ..findings import Check
-from ..functions import trees
-from ..functions.check import FunctionCheck
-from ..functions.function import Function, NoFloatOutput
-from ..functions.signature import Signature, name_of
+from ..functions.signature import name_of
 from ..options import Options, listed
 from ..report import Mode, Report, Verdict
+from . import isolation
+from .call_check import CallCheck, Outcome, undecided
 from .calls import Snapshot
 from .definitions import Definition
+from .gaps import Gap
 from .recorder import Record, Recorder
+from .sampling import Sample
+from .traits import Need
 
-_SKIPPED = Report(Verdict.SKIPPED, (), "no output is differentiable")
+NEVER_RUN = "no gradient reaches it, so it is left out; its own would be wrong"
 _WORST_FIRST = Verdict.FAIL, Verdict.INCONCLUSIVE, Verdict.PASS, Verdict.SKIPPED
+Place = Callable[[CallCheck], Outcome]
 
 
 @dataclass(frozen=True)
@@ -38,105 +37,142 @@ class Finding:
 
 @dataclass(frozen=True)
 class Examiner:
-    """It needs the hooks in place, to see which functions use others."""
-
     recorder: Recorder
     seed: int
     options: Options
     folder: Path
     """Places are relative to it."""
-    until_failure: bool = False
-    """Whether one failure is enough of a function."""
+    is_for_blame: bool = False
+    """Whether one failure is enough of a function, which is being probed here already."""
     as_used: bool = False
     """Whether the modes are those that the watched code took, in place of the options'."""
 
     def findings(self, advance: Callable[[str], object] = str) -> list[Finding]:
-        """Failures first. `advance` gets the name of each function that is done."""
-        self.recorder.is_recording, found = False, {}
-        for definition, record in self.recorder.records.items():
-            found[definition] = self._finding(definition, record)
-            advance(definition.name)
+        """Failures first. `advance` gets the name of each function as one of its calls is done."""
+        records, outcomes = self.recorder.records, dict[Sample, Outcome]()
+        with closing(isolation.Worker()) as worker:
+            # Those that can run nowhere else come last, as they may cost the rest their device.
+            for elsewhere in [None] if self.is_for_blame else [worker, None]:
+                for definition, record in records.items():
+                    pending = [x for x in record.selection.samples if x not in outcomes]
+                    for sample, outcome in self._outcomes(record, pending, elsewhere):
+                        outcomes[sample] = outcome
+                        advance(definition.name)
+        each = ((key, self._finding(key, record, outcomes)) for key, record in records.items())
+        found = {key: finding for key, finding in each if finding}
         return sorted((_unless_inherited(key, found) for key in found), key=_rank)
 
-    def _finding(self, definition: Definition, record: Record) -> Finding:
-        base = Check(definition.name, "", _undecided(record.unseen), calls=record.calls)
-        base = replace(base, place=printable(definition.place(self.folder)))
-        each = [Finding(base)] if record.unseen else []
-        for sample in record.samples.values():
-            each.append(self._on(sample.snapshot, record, base))
-            if self.until_failure and each[-1].check.failed:
-                break
-        worst = min(each, key=_rank)
-        notes = *worst.check.notes, *_coverage(record, [found.check for found in each])
-        return replace(worst, check=replace(worst.check, notes=notes))
+    def _outcomes(
+        self, record: Record, samples: Sequence[Sample], worker: isolation.Worker | None
+    ) -> Iterator[tuple[Sample, Outcome]]:
+        """With a worker, of those that can be checked in another process."""
+        jobs = [CallCheck(x.snapshot, self.seed, self._options_for(record)) for x in samples]
+        places: list[Place] = [isolation.here]
+        if worker and jobs:
+            places = _other_processes(jobs, worker)
+        for sample, job in zip(samples, jobs):
+            if outcome := _outcome(job, places):
+                yield sample, outcome
+                if self.is_for_blame and outcome.report.verdict == Verdict.FAIL:
+                    return
 
-    def _on(self, snapshot: Snapshot, record: Record, base: Check) -> Finding:
-        definition, options = snapshot.callee.definition, self.options
-        if self.as_used and record.modes:
-            options = replace(options, modes=[mode for mode in Mode if mode in record.modes])
-        self.recorder.differentiated.clear()
-        report, notes = self._report(snapshot, options), list[str]()
-        if report.verdict == Verdict.FAIL and record.weighted:
-            report, notes = self._on_weighted_outputs(snapshot, options, record.weighted, report)
+    def _options_for(self, record: Record) -> Options:
+        modes = [mode for mode in Mode if mode in record.usage.modes] if self.as_used else []
+        usage = record.usage if record.usage.is_known else None
+        return replace(self.options, modes=modes or self.options.modes, usage=usage)
+
+    def _finding(
+        self, definition: Definition, record: Record, outcomes: Mapping[Sample, Outcome]
+    ) -> Finding | None:
+        """None if it was traced, and never ran."""
         names = {f"input {k}": name for k, name in enumerate(definition.parameters)}
-        notes += _blind_spots(snapshot, report, names) if report else ()
-        check = replace(base, name=snapshot.caller, report=report, variables=names, notes=(*notes,))
-        uses = frozenset(self.recorder.differentiated - {definition})
-        return Finding(check, snapshot, uses, listed(options.modes))
+        base = Check(definition.name, "", undecided(""), calls=record.calls, variables=names)
+        base = replace(base, place=printable(definition.place(self.folder)))
+        done = {x: outcomes[x] for x in record.selection.samples if x in outcomes}
+        passed = {x: outcome.report for x, outcome in done.items() if outcome.report}
+        doubts = [
+            x for x, outcome in done.items() if outcome.report.verdict == Verdict.INCONCLUSIVE
+        ]
+        extra = [x for x in doubts if passed and _is_dispensable(x)]
 
-    def _on_weighted_outputs(
-        self, snapshot: Snapshot, options: Options, weighted: Collection[int], whole: Report
-    ) -> tuple[Report, list[str]]:
-        """Fused ops return statistics for their own backward, which ignores a dy for them."""
-        callee, unused = snapshot.callee, set[int]()
+        each = [Finding(replace(base, report=undecided(str(gap)))) for gap in record.gaps]
+        modes = listed(self._options_for(record).modes)
+        for sample, outcome in done.items():
+            if sample not in extra:
+                check = replace(base, name=sample.snapshot.caller, report=outcome.report)
+                check = replace(check, notes=outcome.notes)
+                each.append(Finding(check, sample.snapshot, outcome.uses, modes))
+        if not each:
+            return None
+        worst = min(each, key=_rank)
+        check = replace(worst.check, checked=len(done) - len(doubts))
+        failed = sum(found.check.failed for found in each)
+        notes = [*check.notes, *_coverage(record, failed, len(passed), len(extra))]
+        if check.report:
+            notes += _blind_spots(passed, names)
+            check = replace(check, report=_with_all_warnings(check.report, passed))
+        elif check.failed and self._is_never_run(record):
+            check = replace(check, report=Report(Verdict.SKIPPED, (), NEVER_RUN))
+            notes = [f"{NEVER_RUN}: {worst.check.report.cause}"]
+        return replace(worst, check=replace(check, notes=tuple(notes)))
 
-        def function(*args: Any, **kwargs: Any) -> list[Any]:
-            results = (y for _, y in trees.leaves(callee.function(*args, **kwargs)))
-            outputs = list(enumerate(filter(callee.adapter.is_tensor, results)))
-            unused.update(
-                k for k, y in outputs if k not in weighted and callee.adapter.is_marked(y)
-            )
-            if not unused:
-                raise NoFloatOutput("it would be the same check again")
-            return [y for k, y in outputs if k in weighted]
+    def _is_never_run(self, record: Record) -> bool:
+        """Code that runs no backward at all is asking about the calls that it makes."""
+        is_reverse = record.usage.modes == {Mode.REVERSE}
+        return (
+            bool(self.recorder.passes) and is_reverse and not (record.usage.has_run or record.gaps)
+        )
 
-        report = self._report(replace(snapshot, callee=replace(callee, function=function)), options)
-        if not report:
-            return whole, []
-        which = ", ".join(f"output {k}" for k in sorted(unused))
-        return report, [f"the script gives {which} no dy; with one, the gradient is wrong"]
 
-    def _report(self, snapshot: Snapshot, options: Options) -> Report:
+def _other_processes(jobs: Sequence[CallCheck], worker: isolation.Worker) -> list[Place]:
+    adapter = jobs[0].snapshot.callee.adapter
+
+    def in_worker(job: CallCheck) -> Outcome:
+        adapter.release_memory()
+        return worker.run(job, among=jobs)
+
+    kinds = (x.kind for job in jobs for x in job.snapshot.tensors.values())
+    is_forkable = all(map(adapter.survives_fork, kinds))
+    return [isolation.in_a_fork, in_worker] if is_forkable else [in_worker]
+
+
+def _outcome(job: CallCheck, places: list[Place]) -> Outcome | None:
+    """From the first place that takes the job. One that declines is not asked again."""
+    while places:
         try:
-            return self._checked(snapshot, options)
-        except NoFloatOutput:
-            return _SKIPPED
-        except (InputError, UserCodeError, MemoryError) as error:
-            why = str(error).strip().partition("\n")[0] or "out of memory"
-            return _undecided(f"it cannot be checked: {printable(why)}")
-
-    def _checked(self, snapshot: Snapshot, options: Options) -> Report:
-        function, adapter = snapshot.callee.function, snapshot.callee.adapter
-        with snapshot.restored() as (args, kwargs), adapter.gradients_kept():
-            values = dict(trees.leaves((args, kwargs)))
-            marked = {id(values[path]) for path in snapshot.marked}
-            leaves = Signature.of(function, args, kwargs, merge=True).leaves
-            wrt = [leaf.name for leaf in leaves if id(leaf.tensor) in marked]
-            wrt += (name_of(path) for path in snapshot.marked if path not in snapshot.tensors)
-            reset = partial(_put_back, random.getstate(), np.random.get_state(), options.reset)
-            options = replace(options, kwargs=kwargs, wrt=wrt, reset=reset)
-            check = _CallCheck(function, None, self.seed, options)
-            with user_code("the check"):  # one odd function must not cost the others' verdicts
-                return check.run(args)
+            return places[0](job)
+        except isolation.Declined:
+            del places[0]
+        except MemoryError:
+            return Outcome(undecided("its check ran out of memory"))
+        except isolation.Fatal as fatal:
+            why = printable(f"a probe was fatal: {fatal}")
+            may_retry = not job.is_gentle and places[0] is not isolation.here
+            if may_retry and (gentle := _outcome(replace(job, is_gentle=True), places[:1])):
+                note = f"{why}; so it got only its own types and ranges"
+                return replace(gentle, notes=(*gentle.notes, note))
+            return Outcome(undecided(why))
+    return None
 
 
-class _CallCheck(FunctionCheck):
-    def report_on(self, function: Function) -> Report:
-        """A script never runs the backward of a function that marks no output for one."""
-        return _SKIPPED if function.is_off_the_tape else super().report_on(function)
+def _is_dispensable(sample: Sample) -> bool:
+    """A saturated or blank call may settle nothing, where an ordinary one of its kind has."""
+    return sample.need in (Need.EXTREME, Need.LATER) or bool(sample.snapshot.uniform)
 
 
-def _blind_spots(snapshot: Snapshot, report: Report, names: Mapping[str, str]) -> Iterator[str]:
+def _with_all_warnings(report: Report, passed: Mapping[Sample, Report]) -> Report:
+    contracts = {c.name: c for c in report.contracts}
+    contracts |= {c.name: c for each in passed.values() for c in each.contracts if c.problem}
+    return replace(report, contracts=tuple(contracts.values()))
+
+
+def _blind_spots(passed: Mapping[Sample, Report], names: Mapping[str, str]) -> list[str]:
+    """Those that every call has."""
+    each = [list(_blind_spots_of(x.snapshot, report, names)) for x, report in passed.items()]
+    return [spot for spot in each[0] if all(spot in spots for spots in each)]
+
+
+def _blind_spots_of(snapshot: Snapshot, report: Report, names: Mapping[str, str]) -> Iterator[str]:
     spots = [(name_of(path), "held one value throughout") for path in snapshot.uniform]
     flat = (x for x in report.inputs if x.mode == Mode.REVERSE and not x.resolution)
     spots += ((x.name, "had no gradient to speak of") for x in flat)
@@ -147,17 +183,6 @@ def _blind_spots(snapshot: Snapshot, report: Report, names: Mapping[str, str]) -
         yield "it reaches parameters through a module, and their gradients were not checked"
 
 
-def _put_back(python: Any, numpy: Any, reset: Callable[[], object] | None) -> None:
-    random.setstate(python)
-    np.random.set_state(numpy)
-    if reset:
-        reset()
-
-
-def _undecided(reason: str) -> Report:
-    return Report(Verdict.INCONCLUSIVE, (), reason)
-
-
 def _rank(finding: Finding) -> tuple[int, float]:
     """Among passes, the coarsest first."""
     check = finding.check
@@ -165,15 +190,19 @@ def _rank(finding: Finding) -> tuple[int, float]:
     return _WORST_FIRST.index(check.verdict), -max(norms, default=0.0) if check.report else 0.0
 
 
-def _coverage(record: Record, checks: list[Check]) -> Iterator[str]:
-    failed, passed = (sum(c.verdict == v for c in checks) for v in (Verdict.FAIL, Verdict.PASS))
+def _coverage(record: Record, failed: int, passed: int, extra: int) -> Iterator[str]:
+    selection = record.selection
     if failed and passed:
-        yield f"it fails on {failed} of its {len(checks)} signatures, and passes on {passed}"
-    if record.beyond_cap:
-        yield (
-            f"{record.beyond_cap:,} calls were not checked: their signatures came after the cap, "
-            f"with {len(record.samples)} kept"
-        )
+        yield f"it fails on {failed} of the calls that were checked, and passes on {passed}"
+    if extra:
+        yield f"{extra} more of its calls, with extreme or uniform values, settled nothing"
+    if selection.beyond_cap:
+        yield f"{selection.beyond_cap:,} calls were not checked: their settings never stop changing"
+    left = [trait for trait, gap in selection.missed.items() if gap is Gap.OVER_BUDGET]
+    if left and not record.gaps:
+        places = sum(trait.need == Need.PLACE for trait in left)
+        what = f"its calls from {places} places" if places else "some further calls"
+        yield f"{what} did not fit in the memory budget, which --memory raises"
 
 
 def _unless_inherited(definition: Definition, found: Mapping[Definition, Finding]) -> Finding:
@@ -183,5 +212,5 @@ def _unless_inherited(definition: Definition, found: Mapping[Definition, Finding
     inner = [key.name for key in failed if definition not in found[key].uses]
     if not (finding.check.failed and inner):
         return finding
-    report = _undecided(f"it uses the derivative of {inner[0]}, which fails")
+    report = undecided(f"it uses the derivative of {inner[0]}, which fails")
     return replace(finding, check=replace(finding.check, report=report))

@@ -8,8 +8,9 @@ from ....kernels import errors
 from ..findings import Check, verdict_on
 from ..options import Names, Options, listed
 from ..report import Verdict
+from .children import children_followed
 from .hooks import finish_pending_calls, hooked
-from .recorder import Recorder, Stop
+from .recorder import MEMORY, Recorder, Stop
 from .verdicts import Examiner
 
 NOTHING = "no hand-written derivative was called on a differentiated tensor, so nothing was checked"
@@ -31,7 +32,8 @@ class WatchReport:
     def __repr__(self) -> str:
         lines = [f"gradient check: {self.verdict}"] + ([] if self.checks else [NOTHING])
         for check in self.checks:
-            report, calls = check.report, f"{check.calls:,} call{'s' * (check.calls != 1)}"
+            report, unit = check.report, "call" if check.calls == 1 else "calls"
+            calls = f"{check.coverage} {unit}" if check.calls else check.coverage
             norms = [row.resolution.norm for row in report.inputs if row.resolution]
             seen = f"resolution {max(norms):.1e} in norm" if norms else ""
             outcome = filter(None, [check.verdict, report.cause or report.reason or seen])
@@ -45,6 +47,7 @@ def watch(
     *,
     only: Names = (),
     steps: int | None = None,
+    memory: float = MEMORY,
     seed: int = 0,
     require: float | None = None,
     accept: float | None = None,
@@ -56,28 +59,30 @@ def watch(
 
     only: globs for the names of the functions to check.
     steps: leave the block after this many backward passes.
+    memory: the budget in GB for copies of calls, beyond each function's first.
     modes: by default, the derivatives that the block takes.
 
     The other options are those of `gradcheck`.
     """
     errors.require(steps is None or steps > 0, f"steps must be above 0, but is {steps}")
     errors.require(seed >= 0, f"the seed must not be negative, but is {seed}")
+    errors.require(memory >= 0, f"memory must not be negative, but is {memory}")
     options = Options(
         require=require, accept=accept, modes=modes or "reverse", strict=strict, waive=waive
     )
-    recorder, report = Recorder(listed(only), steps), WatchReport()
+    recorder, report = Recorder(listed(only), steps, memory), WatchReport()
     examiner = Examiner(recorder, seed, options, Path.cwd(), as_used=not modes)
-    with hooked(recorder):
-        try:
-            with until_stopped():
-                yield report
-        finally:
-            report.checks = [finding.check for finding in examiner.findings()]
+    try:
+        with recording(recorder):
+            yield report
+    finally:
+        report.checks = [finding.check for finding in examiner.findings()]
 
 
 @contextmanager
-def until_stopped() -> Iterator[None]:
-    with suppress(Stop):
+def recording(recorder: Recorder) -> Iterator[None]:
+    """Until the block ends, or the recorder has enough."""
+    with children_followed(recorder), hooked(recorder), suppress(Stop):
         try:
             yield
         finally:

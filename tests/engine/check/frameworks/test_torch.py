@@ -8,6 +8,7 @@ import pytest
 from support import custom
 
 from paddle_netop.engine import InputError, gradcheck
+from paddle_netop.kernels.errors import UserCodeError
 
 pytestmark = pytest.mark.frameworks
 torch = pytest.importorskip("torch")
@@ -392,3 +393,34 @@ def test_the_normalisation_of_a_single_value_is_flat(dtype):
         torch.manual_seed(seed)
         x, weight, bias = torch.randn(3, 1, dtype=getattr(torch, dtype))
         assert gradcheck(norm, [x, 4 + weight, bias], seed=seed)
+
+
+def test_a_reentrant_checkpoint_of_a_module_that_has_gradients():
+    from torch.utils.checkpoint import checkpoint
+
+    layer, x = torch.nn.Linear(4, 4), torch.randn(3, 4)
+    layer(x).sum().backward()
+    before = layer.weight.grad.clone()
+    assert gradcheck(lambda x: checkpoint(layer, x, use_reentrant=True), [x])
+    assert layer.weight.grad.equal(before)
+
+
+def test_no_name_makes_a_function_a_checkpoint():
+    class CheckpointedSum(torch.autograd.Function):
+        forward = staticmethod(lambda _, a, b: a + b)
+        backward = staticmethod(lambda ctx, dy: (dy, dy * ctx.needs_input_grad[0]))
+
+    assert "wanted subsets" in gradcheck(CheckpointedSum.apply, list(torch.randn(2, 3))).cause
+
+
+def test_a_checked_tensor_can_still_be_freed():
+    assert gradcheck(torch.sin, [x := torch.randn(4)])
+    assert x.untyped_storage().resize_(0).nbytes() == 0
+
+
+def test_no_wording_makes_a_rule_that_crashes_a_missing_one():
+    def jvp(x, dx):
+        raise RuntimeError("this is not supported under vmap")
+
+    with pytest.raises(UserCodeError, match="not supported"):
+        gradcheck(custom(torch.neg, lambda _, x, dy: -dy, jvp), [torch.randn(3)], modes="all")

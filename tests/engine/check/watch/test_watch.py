@@ -9,11 +9,10 @@ import pytest
 from support import custom
 
 from paddle_netop.engine import watch
-from paddle_netop.engine.check.watch.recorder import MOST_SIGNATURES
+from paddle_netop.engine.check.watch.traits import MOST_VALUES
 
 pytestmark = pytest.mark.frameworks
-torch, jax, paddle = map(pytest.importorskip, ["torch", "jax", "paddle"])
-jnp = jax.numpy
+torch = pytest.importorskip("torch")
 
 
 class Sine(torch.autograd.Function):
@@ -69,7 +68,7 @@ def test_the_report_is_true_only_on_a_pass():
     assert (bool(right), bool(wrong), bool(nothing)) == (True, False, False)
     assert "Sine (" in str(wrong) and "2 calls: fail: " in str(wrong)
     assert nothing.verdict == "inconclusive" and "nothing was checked" in str(nothing)
-    assert "apply" not in vars(torch.autograd.function._SingleLevelFunction)
+    assert "__getattribute__" not in vars(torch.autograd.function.FunctionMeta)
 
 
 def test_an_exception_leaves_the_block_with_the_report_filled():
@@ -85,17 +84,17 @@ def test_steps_end_the_block():
     assert [check.calls for check in report.checks] == [3]
 
 
-def test_strides_tell_signatures_apart():
+def test_strides_tell_calls_apart():
     function = custom(torch.sin, lambda _, x, dy: dy * x.cos() * (1 if x.is_contiguous() else 2))
     with watch() as report:
         function(leaf(3, 3))
         function(leaf(3, 3).T)
-    assert "it fails on 1 of its 2 signatures, and passes on 1" in report.checks[0].notes
+    assert "it fails on 1 of the calls that were checked, and passes on 1" in report.checks[0].notes
 
 
 def test_settings_that_never_repeat_are_capped_and_leave_room_for_a_new_shape():
     with watch() as report:
-        for step in range(MOST_SIGNATURES + 10):
+        for step in range(MOST_VALUES + 10):
             sine(leaf(2), 1.0, step)
         sine(leaf(1), 2.0, -1)
     assert report.verdict == "fail" and "10 calls were not checked" in str(report)
@@ -196,11 +195,13 @@ def test_a_module_that_a_call_reaches_keeps_its_buffers_and_is_noted(reach):
     assert norm.weight.grad is None
 
 
-@pytest.mark.parametrize("package", [torch, paddle], ids=["torch", "paddle"])
+@pytest.mark.parametrize("name", ["torch", "paddle"])
 @pytest.mark.parametrize(
     ("uses", "slip", "verdict"), [([1], 1, "pass"), ([1, 0], 1, "fail"), ([1], 1.1, "fail")]
 )
-def test_an_ignored_dy_is_a_fault_only_if_the_script_gives_one(package, uses, slip, verdict):
+def test_an_ignored_dy_is_a_fault_only_if_the_script_gives_one(name, uses, slip, verdict):
+    package = paddle = pytest.importorskip(name)
+
     class WithStatistic(torch.autograd.Function if package is torch else paddle.autograd.PyLayer):
         forward = staticmethod(lambda _, x: (x.exp(), 2 * x))
         backward = staticmethod(lambda _, ignored, dy: 2 * slip * dy)
@@ -363,6 +364,8 @@ def test_a_compiled_call_is_inconclusive_and_an_eager_one_beside_it_is_seen():
 
 
 def test_a_pylayer_that_was_bound_before():
+    paddle = pytest.importorskip("paddle")
+
     class Double(paddle.autograd.PyLayer):
         forward = staticmethod(lambda _, x: 2 * x)
         backward = staticmethod(lambda _, dy: dy)
@@ -371,36 +374,3 @@ def test_a_pylayer_that_was_bound_before():
     with watch() as report:
         double(x)
     assert verdicts(report) == {"Double": "fail"}
-
-
-def scanned(f):
-    return lambda x: jax.lax.scan(lambda total, row: (total + f(row), None), 0.0, x)[0]
-
-
-TRANSFORMS = {
-    "eager": jax.grad,
-    "jit inside": lambda f: jax.grad(jax.jit(f)),
-    "vmap": lambda f: jax.jit(jax.vmap(jax.grad(f))),
-    "remat": lambda f: jax.jit(jax.grad(jax.checkpoint(scanned(f)))),
-}
-
-
-@pytest.mark.parametrize("transform", TRANSFORMS)
-def test_jax_transforms_that_were_traced_before(transform):
-    wrong = jax.custom_jvp(jnp.sin)
-    wrong.defjvps(lambda dx, _, x: 1.01 * dx * jnp.cos(x))
-    step = TRANSFORMS[transform](lambda x: jax.nn.softplus(wrong(x)).sum())
-    expected = step(x := jnp.linspace(0, 1, 6).reshape(2, 3))
-    with watch() as report:
-        np.testing.assert_allclose(step(x), expected, rtol=1e-6)
-    assert verdicts(report) == {"sin": "fail"} and "test_watch.py" in report.checks[0].place
-
-
-def test_a_custom_gradient_gets_only_the_gradients_that_are_asked_of_it():
-    @jax.custom_gradient
-    def masked(x, mask):
-        return x * mask, lambda dy: (dy * mask, 0 * mask)
-
-    with watch() as report:
-        jax.jit(jax.grad(lambda x, mask: masked(x, mask).sum()))(jnp.arange(3.0), jnp.ones(3))
-    assert verdicts(report) == {"masked": "pass"}

@@ -1,0 +1,4 @@
+import torch
+from common import model, train
+
+train(model(), context=lambda: torch.autocast("cpu"))
