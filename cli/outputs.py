@@ -1,6 +1,6 @@
 """Keeps a command's outputs off its inputs."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 import click
@@ -20,7 +20,10 @@ def require_no_argument(output: Path, flag: str, but: Collection[str]) -> None:
         if is_file and parameter.name not in but and flag not in parameter.opts:
             role = parameter.opts[-1] if isinstance(parameter, click.Option) else "the command"
             given = context.params.get(parameter.name or "")
-            require_apart(output, flag, _paths(given), f"the file that is given to {role}")
+            words = given if isinstance(given, tuple) else filter(None, [given])
+            is_feed = parameter.name in ("feeds", "evals")
+            paths = (split_argument(word)[1] if is_feed else Path(word) for word in words)
+            require_apart(output, flag, paths, f"the file that is given to {role}")
 
 
 def require_feeds_kept(
@@ -33,8 +36,3 @@ def require_feeds_kept(
         require(not any(fed.alias for fed in feed.values()), f"{problem}; name another file")
         lost = [repr(v) for v in by_own_names(feed, saved, network.aliases) if v not in saved]
         require(not lost, f"{problem}, and lose {listed(lost)}; name another file")
-
-
-def _paths(given: object) -> Iterator[Path]:
-    for each in given if isinstance(given, tuple) else filter(None, [given]):
-        yield split_argument(str(each))[1]

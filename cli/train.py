@@ -136,8 +136,8 @@ def run_training(
         is_apart = not save or save.resolve() != path.resolve()
         require(is_apart, f"{path}: is --save and --checkpoint at once")
         earlier = checkpoint.load(path) if path.exists() else None
-    objective, apart = Objective(schedule.loss, schedule.head), earlier[1] if earlier else ()
-    sizing = Sizing(net, feed, settings, objective, schedule.freeze, apart)
+    objective, resumed = Objective(schedule.loss, schedule.head), earlier[1] if earlier else ()
+    sizing = Sizing(net, feed, settings, objective, schedule.freeze, resumed)
     rates = schedule.learning_rate, schedule.momentum, schedule.weight_decay
     trainer = Trainer(sizing, settings, Optimizer.of(schedule.optimizer, *rates))
     network = trainer.network
@@ -149,7 +149,7 @@ def run_training(
         trainer.validate(data)
     in_place = save is not None and _starts_from(trainer, save)
     progress = _resumed(terminal, trainer, schedule, earlier, in_place)
-    del earlier, apart  # the trainer has what it needs of those tensors
+    del earlier, resumed  # the trainer has what it needs of those tensors
     if progress.epochs:
         evaluate_again(trainer, progress, test)
     losses, epochs = progress.losses, progress.epochs

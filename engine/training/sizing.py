@@ -41,9 +41,9 @@ class Sizing:
         settings: Settings,
         objective: Objective,
         freeze: Sequence[str] = (),
-        apart: Collection[str] = (),
+        resumed: Collection[str] = (),
     ) -> None:
-        """`apart` are tensors that a checkpoint has trained on their own."""
+        """`resumed` names the state in a checkpoint, whose run goes on with just those tensors."""
         self._settings, self.objective, self.freeze = settings, objective, freeze
         self._converted = functools.lru_cache(4)(self._convert)
         self.model = None
@@ -53,7 +53,9 @@ class Sizing:
             declared = {name: variable.shape or () for name, variable in bare.variables.items()}
         else:
             with located(net):
-                self.model = open_model(Path(net), feed, apart)
+                self.model = open_model(Path(net), feed, resumed)
+                if resumed:
+                    self.model.record.moving_means.intersection_update(resumed)
                 self.feed, declared = self.model.feed, self.model.declared
                 shapes = {name: self._trial_shape(name, declared) for name in self.feed}
                 bare = self.model.network({**settings.shapes, **shapes}, settings.batch)

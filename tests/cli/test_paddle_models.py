@@ -107,7 +107,8 @@ def test_files_that_cannot_be_converted(paddle, cli):
 
     save(paddle, Unsupported(), np.ones((2, 3), "f4"))
     outcome = cli("paddle-run m.json")
-    assert outcome.status == 2 and "cannot convert" in outcome.err and "lgamma" in outcome.err
+    assert outcome.status == 2 and "m.json: paddle2onnx cannot convert it: " in outcome.err
+    assert "unsupported operators" in outcome.err
 
     save(paddle, paddle.nn.Linear(3, 2), np.ones((2, 3), "f4"))
     assert "would replace" in cli("paddle-run m.json --save m.pdiparams").err

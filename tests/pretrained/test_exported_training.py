@@ -102,6 +102,20 @@ def test_a_folded_batch_norm_is_noted(exporter, torch, cli):
     assert ("folded a batch norm into '0.weight'" in notes) == (exporter != "dynamo")
 
 
+def test_a_batch_norm_that_was_exported_in_training_mode_learns_from_the_batch(torch, cli):
+    export(torch, module := language_model(torch).train(), "dynamo")
+    assert_trains_alike(torch, module, cli(f"{TRAIN} --save w.npz"))
+    found = np.load("w.npz")["body.1.running_mean"]
+    np.testing.assert_allclose(found, module.body[1].running_mean, 1e-4, 1e-6)
+
+
+def test_a_parameter_that_the_exporter_left_out_is_noted(torch, cli):
+    module = torch.nn.Sequential(torch.nn.Embedding(11, 8), torch.nn.Conv1d(5, 5, 1))
+    module.append(torch.nn.Linear(8, 11))[1].bias.data.zero_()
+    export(torch, module.eval(), "dynamo, optimised")
+    assert "left out '1.bias', which cannot train" in cli(TRAIN).err
+
+
 def test_gradients_at_kinks_follow_the_recorded_call(torch, cli):
     functional = torch.nn.functional
 

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import onnx
 
 from ....kernels.spec import Shape
@@ -90,9 +91,16 @@ class Model:
 def _placed_by_shape(
     record: Record, shapes: Mapping[str, Shape], feed: Mapping[str, Fed]
 ) -> dict[str, str]:
-    """A table that no layer is called for, such as T5's `shared`, is the tied one that it fits."""
-    aliases, tied = dict[str, str](), shapes.keys() & set(record.aliases.values())
+    """Nothing says what a name is tied to if its layer is never called, as T5's `shared` is not.
+
+    It is the one tensor that its fed value fits, of those that are tied or lie within that layer.
+    """
+    aliases, tied = dict[str, str](), set(record.aliases.values())
     for name in feed.keys() & record.unplaced:
-        fitting = [each for each in tied if shapes[each] == feed[name].array.shape]
-        aliases |= {name: fitting[0]} if len(fitting) == 1 else {}
+        (layer, dot, leaf), value = name.rpartition("."), feed[name].array
+        near = (v for v in shapes if v in tied or (v.startswith(layer + dot) and v.endswith(leaf)))
+        if len(fitting := [v for v in near if shapes[v] == value.shape]) == 1:
+            others = (fed for k, fed in feed.items() if record.aliases.get(k, k) == fitting[0])
+            if all(np.array_equal(fed.array, value) for fed in others):
+                aliases[name] = fitting[0]
     return aliases

@@ -1,5 +1,6 @@
 """What a user should know of a model's parameters, where they may not be the module's."""
 
+import itertools
 import re
 from collections import defaultdict
 from collections.abc import Iterator
@@ -7,6 +8,8 @@ from collections.abc import Iterator
 from ...runtime.feed import listed
 from .exporters import Record
 from .parameters import ParameterRule, is_named_as_weight
+
+_ADVICE = "docs/onnx.md says how to export"
 
 
 def on_gradients(record: Record, learnt: list[str]) -> Iterator[str]:
@@ -25,10 +28,13 @@ def on_gradients(record: Record, learnt: list[str]) -> Iterator[str]:
 
 def on_training(rule: ParameterRule, learnt: list[str]) -> Iterator[str]:
     record = rule.record
-    if folded := record.lost or [name for name in learnt if name in record.origins]:
+    if record.lost:
+        lost = listed([repr(name) for name in record.lost], 3)
+        yield f"the exporter left out {lost}, which cannot train; {_ADVICE}"
+    if folded := [name for name in learnt if name in record.origins]:
         yield (
-            f"the exporter folded or merged parameters, such as {folded[0]!r}, so they cannot be "
-            "fed or saved as the module has them; docs/onnx.md says how to export"
+            f"the exporter folded or merged parameters into others, such as {folded[0]!r}, which "
+            f"are trained, fed and saved in that form; {_ADVICE}"
         )
     if unsure := [name for name in learnt if not rule.is_sure(name)]:
         yield (
@@ -41,9 +47,13 @@ def on_training(rule: ParameterRule, learnt: list[str]) -> Iterator[str]:
 
 
 def _by_module(names: list[str]) -> list[str]:
+    """As globs, each for one part of the innermost module that holds them all."""
     groups = defaultdict[str, list[str]](list)
+    levels = zip(*(name.split(".")[:-1] for name in names if "::" not in name))
+    shared = len(list(itertools.takewhile(lambda parts: len(set(parts)) == 1, levels)))
     for name in names:
-        groups[re.split(r"(?<=\.)|(?<=::)", name)[0]].append(name)
+        start = re.match(rf".*::|([^.]*\.){{{shared + 1}}}", name)
+        groups[start[0] if start else name].append(name)
     return [
         f"'{start}*' ({len(group)})" if len(group) > 1 else repr(group[0])
         for start, group in groups.items()

@@ -55,6 +55,9 @@ def read_tensor(tensor: TensorProto, path: Path) -> Array:
 
 
 def read_exactly(tensor: TensorProto, path: Path) -> Array:
+    # paddle2onnx may bring an old onnx with it, which gives bfloat16 as its bits.
+    is_known = helper.tensor_dtype_to_np_dtype(TensorProto.BFLOAT16).name == "bfloat16"
+    require(is_known or tensor.data_type != TensorProto.BFLOAT16, "bfloat16 needs onnx 1.21")
     require(min(tensor.dims, default=0) >= 0, f"has the shape {list(tensor.dims)}")
     try:
         tensor, folder = _past_links(tensor, path)
@@ -69,7 +72,7 @@ def are_transposes(a: TensorProto, b: TensorProto, path: Path) -> bool:
 
 
 def _past_links(tensor: TensorProto, path: Path) -> tuple[TensorProto, Path]:
-    """onnx refuses external data that lies outside the model's folder, or behind a link.
+    """External data must lie in the model's folder, and onnx refuses or follows any link to it.
 
     But a hub's cache links both the model and its data, so the folder that the model really lies
     in counts too.
@@ -79,9 +82,10 @@ def _past_links(tensor: TensorProto, path: Path) -> tuple[TensorProto, Path]:
         for entry in (entry for entry in tensor.external_data if entry.key == "location"):
             target = (path.parent / entry.value).resolve()
             for folder in path.parent.resolve(), path.resolve().parent:
-                if (path.parent / entry.value).is_symlink() and target.is_relative_to(folder):
+                if target.is_relative_to(folder) and not Path(entry.value).is_absolute():
                     entry.value = str(target.relative_to(folder))
                     return tensor, folder
+            raise ValueError(f"{entry.value!r} lies outside the model's folder")
     return tensor, path.parent
 
 

@@ -33,11 +33,11 @@ def restore(graph: onnx.GraphProto, signature: str) -> Record:
     entries = re.findall(r"(\w+): (PARAMETER|BUFFER) target='(.*?)'", signature)
     state = {f"%{placeholder}": name for placeholder, _, name in entries}
     listed = [name for _, kind, name in entries if kind == "PARAMETER"]
-    record, read = Record(), dict[str, None]()
+    record, read = Record(), set[str]()
     for node in graph.node:
         call = call_of(node)
         meant = [state[argument] for argument in call.arguments if argument in state]
-        read |= dict.fromkeys(meant)
+        read.update(meant)
         if "batch_norm" in call.operator and node.op_type in ("Conv", "ConvTranspose", "Gemm"):
             record.rescaled += node.input[1:2]
         elif meant:
@@ -50,12 +50,14 @@ def restore(graph: onnx.GraphProto, signature: str) -> Record:
             record.origins[entry.name] = origins
     # A folded batch norm makes `conv.weight_bias`.
     record.parameters = {*listed, *record.origins, *(f"{name}_bias" for name in listed)}
+    # It writes a batch norm for inference, even where the module was in training mode.
+    record.moving_means = set(re.findall(r"BUFFER_MUTATION target='(.*?running_mean)'", signature))
     record.frozen = record.copies.keys() - record.parameters
 
     absent = [name for name in listed if name not in stored]
-    used = {*read, *(name for origins in record.origins.values() for name in origins)}
-    record.lost = [name for name in absent if name in used or not read]
-    unread = [name for name in absent if name not in record.lost]
+    folded = {name for origins in record.origins.values() for name in origins}
+    record.lost = [name for name in absent if name in read and name not in folded]
+    unread = [name for name in absent if name not in read and name not in folded]
     record.aliases = _tied(graph, state, unread)
     record.unplaced = [name for name in unread if name not in record.aliases]
     return record

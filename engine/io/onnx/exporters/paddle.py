@@ -77,11 +77,10 @@ def _through_paddle2onnx(program: Path, weights: Path) -> onnx.ModelProto:
 
 
 def _complaint(output: str) -> str:
-    lines = [
-        line.strip() for line in re.sub(r"\x1b\[\d*m", "", output).splitlines() if line.strip()
-    ]
-    errors = [line for line in lines if re.search(r"ERROR|Error\b|[Uu]nsupported", line)]
-    return " ".join(dict.fromkeys(errors[:3] or lines[-1:]))[:600] or "it stopped without a word"
+    """Its first error. What follows is about the abort."""
+    lines = re.sub(r"\x1b\[\d*m|\[Paddle2ONNX]", "", output).strip().splitlines() or ["no reason"]
+    errors = (line for line in lines if re.search(r"\[ERROR]|Error:|what\(\)", line))
+    return next(errors, lines[-1]).rpartition("[ERROR]")[2].strip()
 
 
 def _read_program(path: Path) -> Record:

@@ -25,7 +25,7 @@ class Record:
     copies: dict[str, str] = field(default_factory=dict)
     """For each that is apart again, the equal tensor that the exporter kept in its place."""
     lost: list[str] = field(default_factory=list)
-    """Parameters that the module used, and the model does not store."""
+    """Parameters that the module used, and the model has in no form of their own."""
     rescaled: list[str] = field(default_factory=list)
     """Weights that kept their names when a batch norm was folded into them."""
     moving_means: set[str] = field(default_factory=set)
