@@ -79,6 +79,8 @@ def _load(
             raise InputError(f"no such file, and no bundled network; {hint}")
         if is_model(path):
             return open_model(path, feed).network(shapes, batch)
+        is_weights = path.suffix.lower() in (".pdiparams", ".pdparams")
+        require(not is_weights, "holds only weights; give the .json that paddle.jit.save writes")
         document = read_json(path)
     network = read_network(document, str(net), path.parent)
     return replace(network, files=(path, *network.files))

@@ -112,6 +112,7 @@ def test_files_that_cannot_be_converted(paddle, cli):
 
     save(paddle, paddle.nn.Linear(3, 2), np.ones((2, 3), "f4"))
     assert "would replace" in cli("paddle-run m.json --save m.pdiparams").err
+    assert "holds only weights" in cli("paddle-run m.pdiparams").err
     Path("m.pdiparams").unlink()
     assert "needs its weights beside it, in m.pdiparams" in cli("paddle-run m.json").err
     Path("m.json").write_text(json.dumps({"base_code": {}, "program": 3}))

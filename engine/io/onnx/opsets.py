@@ -8,6 +8,8 @@ from .reader import STANDARD_DOMAINS, all_nodes, first_line
 
 OLDEST, FIRST, LAST = 7, 11, 29
 """One before FIRST is converted. One after LAST may change what an operator means."""
+BEFORE_OPSET_11 = "simple"
+"""A `nearest_mode` of our own: it rounds down when enlarging, and up when shrinking."""
 
 
 def opset_of(model: onnx.ModelProto) -> int:
@@ -39,7 +41,7 @@ def _keep_resizing(graph: onnx.GraphProto) -> None:
     """The converter leaves a Resize with the defaults of opset 11, which sample elsewhere."""
     for node in (node for node in all_nodes(graph) if node.op_type == "Resize"):
         modes = [attribute for attribute in node.attribute if attribute.name == "mode"]
-        earlier = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+        earlier = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": BEFORE_OPSET_11}
         del node.attribute[:]
         node.attribute.extend([*modes, *(onnx.helper.make_attribute(*a) for a in earlier.items())])
 

@@ -9,6 +9,7 @@ import numpy as np
 from .....kernels.arrays import Array
 from .....kernels.errors import require
 from ..builder import Tensor
+from ..opsets import BEFORE_OPSET_11
 from .registry import axes_of, converts, require_choice
 
 _TIE = 1e-6
@@ -40,7 +41,7 @@ def resize(
 ) -> Tensor:
     """`roi` and `extrapolation_value` concern only tf_crop_and_resize."""
     require_choice("mode", mode, ("nearest", "linear", "cubic"))
-    require_choice("nearest_mode", nearest_mode, _ROUNDINGS)
+    require_choice("nearest_mode", nearest_mode, [*_ROUNDINGS, BEFORE_OPSET_11])
     require_choice("keep_aspect_ratio_policy", keep_aspect_ratio_policy, ("stretch",))
     require(not antialias, "antialias is not supported")
     require(x.is_float or mode == "nearest", f"mode {mode!r} on integers is not supported")
@@ -55,7 +56,8 @@ def resize(
         if np.array_equal(places, np.arange(size)):
             continue
         if mode == "nearest":
-            x = x.take(_ROUNDINGS[nearest_mode](places).clip(0, size - 1), axis)
+            rounding = _ROUNDINGS.get(nearest_mode, np.ceil if scale < 1 else np.floor)
+            x = x.take(rounding(places).clip(0, size - 1), axis)
             continue
         taps = np.floor(places) + np.array([0, 1] if mode == "linear" else [-1, 0, 1, 2])[:, None]
         distance = abs(taps - places)

@@ -6,7 +6,7 @@ import pytest
 from onnx_import.models import floats, model, run, saved
 
 X = floats(1, 1, 2, 3)
-DOUBLE = np.float32([1, 1, 2, 2])
+SCALES = {"double": np.float32([1, 1, 2, 2]), "shrink": np.float32([1, 1, 1, 0.7])}
 BETWEEN = np.interp(np.arange(6) / 2, range(3), X[0, 0, 0])
 
 
@@ -21,13 +21,12 @@ BETWEEN = np.interp(np.arange(6) / 2, range(3), X[0, 0, 0])
         (9, "Upsample (x, double)", X.repeat(2, 2).repeat(2, 3)),
         (9, 'Upsample <mode = "linear"> (x, double)', BETWEEN),
         (10, 'Resize <mode = "linear"> (x, double)', BETWEEN),
+        (10, "Resize (x, shrink)", X[..., [0, 2]]),
         (10, "Dropout <ratio = 0.5> (x)", X),
     ],
 )
 def test_an_operator_means_what_it_did(opset, node, expected, tmp_path):
-    proto = model(
-        f"g (float[1,1,2,3] x) => (float[A,B,C,D] y) {{ y = {node} }}", opset, double=DOUBLE
-    )
+    proto = model(f"g (float[1,1,2,3] x) => (float[A,B,C,D] y) {{ y = {node} }}", opset, **SCALES)
     y = run(saved(proto, tmp_path), {"x": X})["y"]
     np.testing.assert_allclose(y[0, 0, 0] if expected is BETWEEN else y, expected, 1e-5)
 
