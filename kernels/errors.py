@@ -3,7 +3,7 @@
 import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import lru_cache
 from pathlib import Path
 
 from .spelling import Vocabulary
@@ -30,7 +30,7 @@ class UserCodeError(Exception):
         return "".join(trace.format())
 
 
-@cache
+@lru_cache(4096)
 def is_ours(filename: str) -> bool:
     return any(map(Path(filename).is_relative_to, _OUR_FOLDERS))
 
