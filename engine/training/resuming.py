@@ -104,8 +104,8 @@ def _of_first_release(
 ) -> dict[str, Any]:
     """The entries of `recipe` that a checkpoint of version 0.1.0 can be shown to agree with.
 
-    It has no checksum of the starting values, and that of the net is of ops that have changed
-    since. But the loss of its first step follows from both, and what it froze is as it started.
+    It has no checksum of the starting values, and the ops that a model or a head becomes have
+    changed. But the loss of its first step follows from both, and what it froze is as it started.
     """
     start, network = trainer.state, trainer.network
     try:
@@ -116,8 +116,9 @@ def _of_first_release(
     still = (v for v in trainer.parameters() if v not in learnt and network.tensors[v] == v)
     stays = all(np.array_equal(to_host(start[v]), state[v]) for v in still if v in state)
     frozen = (name for each in trainer.sizing.freeze for name in matching(sorted(learnt), each))
+    is_generated = bool(trainer.sizing.model or trainer.sizing.objective.head)
     agrees = {
-        _NET: starts_alike or in_place,
+        _NET: is_generated and (starts_alike or in_place),
         _START: stays and (starts_alike or in_place),
         _CONSTANTS: True,
         _FREEZE: learnt.issuperset(trainer.slots) and not any(frozen),

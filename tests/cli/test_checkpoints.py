@@ -119,6 +119,14 @@ def test_a_checkpoint_of_the_first_release_refuses_other_weights(flags, released
     assert outcome.status == 2 and "the starting weights" in outcome.err
 
 
+def test_a_checkpoint_of_the_first_release_refuses_another_net(released, cli):
+    Path("net.json").write_text(Path("net.json").read_text().replace("logits", "scores"))
+    Path("layers.onnx").write_bytes(Path("layers.onnx").read_bytes().replace(b"plus", b"sign"))
+    for name in "net", "layers":
+        outcome = cli(f"paddle-run {RELEASED[name]} {RECIPE} --checkpoint {name}.checkpoint.npz")
+        assert "differs in the net" in outcome.err
+
+
 def test_a_checkpoint_of_the_first_release_refuses_another_freeze(released, cli):
     for flags in RELEASED["net"].removesuffix("--freeze b"), f"{RELEASED['layers']} --freeze w":
         name = flags.partition(".")[0]
