@@ -106,10 +106,12 @@ class Flow:
         for op in old:
             self.remove(op)
 
-    def redirect(self, op: Op, old: str, new: str) -> None:
-        """Have `op` read `new` where it reads `old`."""
-        self._enter(op.renamed(lambda name: new if name == old else name, str), self.places[op])
-        self.remove(op)
+    def redirect(self, names: Mapping[str, str]) -> None:
+        """Have every op read the new name for an old one. Each is rewritten once for them all."""
+        readers = {op for name in names for op in self.readers[name]}
+        for op in sorted(readers, key=self.places.__getitem__):
+            self._enter(op.renamed(lambda name: names.get(name, name), str), self.places[op])
+            self.remove(op)
 
     def remove(self, op: Op) -> None:
         """And whatever only it needed."""

@@ -11,25 +11,27 @@ _CENTRING = "reduce_mean", "elementwise_sub"
 
 def without_copies(flow: Flow) -> None:
     """Exporters leave many: an Identity, a Cast to the same type, a Dropout that is off."""
-    for name in [op.writes[0] for op in flow.ops if flow.kind(op) == "reshape"]:
-        (original,) = flow.writer[name].reads
-        if name not in flow.pinned and flow.specs[original] == flow.specs[name]:
-            for reader in list(flow.readers[name]):
-                flow.redirect(reader, name, original)
+    originals: dict[str, str] = {}
+    for op in (op for op in flow.ops if flow.kind(op) == "reshape"):
+        (source,), (name,) = op.reads, op.writes
+        if name not in flow.pinned and flow.specs[source] == flow.specs[name]:
+            originals[name] = originals.get(source, source)
+    flow.redirect(originals)
 
 
 def without_repeats(flow: Flow) -> None:
     """A variance that is spelt out takes the mean again, and centres the values again."""
     seen: dict[object, str] = {}
-    for name in [op.writes[0] for op in flow.ops if flow.kind(op) in _CENTRING]:
-        op = flow.writer[name]
-        if name not in flow.pinned and op in flow.places:
-            axes = op.attrs.get("axes")
-            reduced = None if axes is None else flow.specs[op.reads[0]].axes(axes)
-            key = op.type, op.reads, reduced, flow.specs[name]
-            first = seen.setdefault(key, name)
-            for reader in list(flow.readers[name]) if first != name else ():
-                flow.redirect(reader, name, first)
+    originals: dict[str, str] = {}
+    for op in (op for op in flow.ops if flow.kind(op) in _CENTRING):
+        if (name := op.writes[0]) not in flow.pinned:
+            axes, reads = op.attrs.get("axes"), tuple(originals.get(v, v) for v in op.reads)
+            reduced = None if axes is None else flow.specs[reads[0]].axes(axes)
+            if (
+                first := seen.setdefault((op.type, reads, reduced, flow.specs[name]), name)
+            ) != name:
+                originals[name] = first
+    flow.redirect(originals)
 
 
 def join_slices(flow: Flow) -> None:
