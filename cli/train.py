@@ -131,12 +131,13 @@ def run_training(
     schedule: Schedule,
     save: Path | None,
 ) -> None:
-    feed, held_out, earlier = read_feeds(feeds), read_feeds(schedule.evals), None
+    feed, held_out, resumed = read_feeds(feeds), read_feeds(schedule.evals), list[str]()
     if path := schedule.checkpoint:
         is_apart = not save or save.resolve() != path.resolve()
         require(is_apart, f"{path}: is --save and --checkpoint at once")
-        earlier = checkpoint.load(path) if path.exists() else None
-    objective, resumed = Objective(schedule.loss, schedule.head), earlier[1] if earlier else ()
+        # Its tensors are read again later, since the trials before training need the room.
+        resumed = list(checkpoint.load(path)[1]) if path.exists() else []
+    objective = Objective(schedule.loss, schedule.head)
     sizing = Sizing(net, feed, settings, objective, schedule.freeze, resumed)
     rates = schedule.learning_rate, schedule.momentum, schedule.weight_decay
     trainer = Trainer(sizing, settings, Optimizer.of(schedule.optimizer, *rates))
@@ -148,11 +149,11 @@ def run_training(
     for data in filter(None, (trainer.data, test)):
         trainer.validate(data)
     in_place = save is not None and _starts_from(trainer, save)
-    progress = _resumed(terminal, trainer, schedule, earlier, in_place)
-    del earlier, resumed  # the trainer has what it needs of those tensors
+    progress = _resumed(terminal, trainer, schedule, in_place)
     if progress.epochs:
         evaluate_again(trainer, progress, test)
     losses, epochs = progress.losses, progress.epochs
+    writer = checkpoint.Writer(schedule.checkpoint, progress) if schedule.checkpoint else None
 
     try:
         remaining = range(len(epochs) + 1, schedule.epochs + 1)
@@ -163,12 +164,14 @@ def run_training(
                     advance(f"epoch {number}, loss {loss:.4f}")
                 mean = statistics.fmean(losses[-trainer.steps_per_epoch :])
                 epochs.append(Epoch(number, mean, asdict(trainer.evaluate(test)) if test else None))
-                if schedule.checkpoint:
-                    checkpoint.save(schedule.checkpoint, progress, trainer.state)
+                if writer:
+                    writer.save(trainer.state)
         if save:
             save_parameters(save)
     except KeyboardInterrupt:
-        if save and trainer.steps:
+        if save and not trainer.is_whole:
+            terminal.note("saved nothing, since a step was cut short")
+        elif save and trainer.steps:
             # A checkpoint needs the starting weights as they are, to know its run by.
             save_parameters(_unfinished_path(save, in_place and not schedule.checkpoint))
         raise
@@ -195,7 +198,7 @@ def _saver(
     network, model, fed = trainer.network, trainer.sizing.model, dict[str, Array]()
     sources, names = network.files, list(trainer.parameters())
     if save and model and save.suffix.lower() == ".onnx":
-        write, names = model.writer().save, []
+        write, names = model.writer(set(names)).save, []
         fed = trainer.data.inputs.fed  # a constant too may be replaced
         sources = () if is_same_file(save, model.path) else sources
     elif save:
@@ -207,31 +210,27 @@ def _saver(
             terminal.note(note)
 
     def save_parameters(path: Path) -> None:
+        trainer.finish()
         write(path, fed | trainer.parameters())
         terminal.note(f"saved the parameters after {trainer.steps} steps in {path}")
 
     return save_parameters
 
 
-def _resumed(
-    terminal: Terminal,
-    trainer: Trainer,
-    schedule: Schedule,
-    earlier: tuple[Progress, dict[str, Array]] | None,
-    in_place: bool,
-) -> Progress:
+def _resumed(terminal: Terminal, trainer: Trainer, schedule: Schedule, in_place: bool) -> Progress:
     if (path := schedule.checkpoint) is None:
         return Progress({})
     checkpoint.require_fit(path, trainer.state)
-    if earlier is None:
+    if not path.exists():
         return Progress(recipe_of(trainer))
-    done = len(earlier[0].epochs)
+    progress, state = checkpoint.load(path)
+    done = len(progress.epochs)
     with located(path):
-        resume(trainer, *earlier, in_place)
+        resume(trainer, progress, state, in_place)
         past = f"is {done} epochs in, which is past --epochs {schedule.epochs}"
         require(done <= schedule.epochs, past)
     terminal.note(f"resuming from {path} after epoch {done}")
-    return earlier[0]
+    return progress
 
 
 def _starts_from(trainer: Trainer, path: Path) -> bool:

@@ -5,7 +5,7 @@ and for what the optimizer keeps.
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -39,10 +39,18 @@ def require_fit(path: Path, state: Mapping[str, Array]) -> None:
     require_storable(path, ["format", "progress", *(_STATE + name for name in state)])
 
 
-def save(path: Path, progress: Progress, state: Mapping[str, Array]) -> None:
-    text = np.frombuffer(json.dumps(msgspec.to_builtins(progress)).encode(), np.uint8)
-    tensors = {_STATE + name: value for name, value in state.items()}
-    save_tensors(path, {"format": np.array(FORMAT), "progress": text, **tensors})
+class Writer:
+    """Saves a run again and again. From its first save on, `progress` may only grow."""
+
+    def __init__(self, path: Path, progress: Progress) -> None:
+        self._path, self._recipe = path, _json(progress.recipe)
+        self._losses, self._epochs = _GrowingList(progress.losses), _GrowingList(progress.epochs)
+
+    def save(self, state: Mapping[str, Array]) -> None:
+        parts = self._recipe, self._losses.text(), self._epochs.text()
+        text = np.frombuffer(b'{"recipe": %b, "losses": [%b], "epochs": [%b]}' % parts, np.uint8)
+        tensors = {_STATE + name: value for name, value in state.items()}
+        save_tensors(self._path, {"format": np.array(FORMAT), "progress": text, **tensors})
 
 
 def load(path: Path) -> tuple[Progress, dict[str, Array]]:
@@ -59,3 +67,22 @@ def load(path: Path) -> tuple[Progress, dict[str, Array]]:
             raise InputError(f"its progress is damaged: {error}") from None
         require(progress.losses and progress.epochs, "its progress is damaged: it has no steps")
     return progress, {k.removeprefix(_STATE): v for k, v in tensors.items() if k.startswith(_STATE)}
+
+
+class _GrowingList:
+    """Each item is encoded once, however often the list is saved."""
+
+    def __init__(self, items: Sequence[object]) -> None:
+        self._items, self._count, self._text = items, 0, bytearray()
+
+    def text(self) -> bytes:
+        """Its JSON, without the brackets."""
+        if added := self._items[self._count :]:
+            self._text += b", " * bool(self._count) + _json(added)[1:-1]
+            self._count += len(added)
+        return bytes(self._text)
+
+
+def _json(value: object) -> bytes:
+    """Not by msgspec, which would write a NaN as null."""
+    return json.dumps(msgspec.to_builtins(value)).encode()

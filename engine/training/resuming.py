@@ -107,7 +107,7 @@ def _of_first_release(
     It has no checksum of the starting values, and the ops that a model or a head becomes have
     changed. But the loss of its first step follows from both, and what it froze is as it started.
     """
-    start, network = trainer.state, trainer.network
+    start, network = {name: x.copy() for name, x in trainer.state.items()}, trainer.network
     try:
         starts_alike = _is_close(next(trainer.epoch(1)), progress.losses[0])
     finally:

@@ -4,6 +4,7 @@ import inspect
 from collections import ChainMap, Counter
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +48,18 @@ class Storage:
     """These take the place of stored values, in every use."""
     names: dict[reader.Place, str] = field(default_factory=dict)
     """Given as tensors are met, since those of two subgraphs may have one name."""
+    values: dict[reader.Place, tuple[Array, bool]] = field(default_factory=dict)
+    """Each value and whether it is learnt. All sizes share the array, which training changes."""
+
+    def settled(
+        self, place: reader.Place, stored: Array, *, is_initializer: bool
+    ) -> tuple[Array, bool]:
+        name = self.names[place]
+        learnt = self.rule.is_parameter(place[-1], stored, is_initializer=is_initializer)
+        if (fed := self.fed.get(name)) is not None and fed.shape == stored.shape:
+            with located(f"the fed {name!r}"):
+                return cast(fed, stored.dtype), learnt
+        return np.require(stored, requirements="W"), learnt
 
 
 def convert_model(
@@ -145,8 +158,8 @@ class _Walker:
                 is_tensor = [attribute.name for attribute in node.attribute] == ["value"]
                 if node.op_type == "Constant" and is_tensor and results.keys() - outputs:
                     ((name, tensor),) = results.items()
-                    value = tensor.known().astype(tensor.dtype, copy=False)
-                    scope[name] = self._stored(name, value, is_initializer=False)
+                    read_value = partial(tensor.known().astype, tensor.dtype, copy=False)
+                    scope[name] = self._stored(name, read_value, is_initializer=False)
                     continue
                 fresh = {name for op in self.builder.ops[first_op:] for name in op.writes}
                 renames: dict[str, str] = {}
@@ -168,23 +181,20 @@ class _Walker:
 
     def _initializer(self, tensor: onnx.TensorProto) -> Tensor:
         with located(f"initializer {tensor.name!r}"):
-            return self._stored(
-                tensor.name, reader.read_tensor(tensor, self.path), is_initializer=True
-            )
+            read = partial(reader.read_tensor, tensor, self.path)
+            return self._stored(tensor.name, read, is_initializer=True)
 
-    def _stored(self, name: str, value: Array, *, is_initializer: bool) -> Tensor:
-        rule, names, place = self.storage.rule, self.storage.names, (*self.within, name)
-        if place not in rule.places:  # of a function, so it could not be saved
+    def _stored(self, name: str, read: Callable[[], Array], *, is_initializer: bool) -> Tensor:
+        storage, place = self.storage, (*self.within, name)
+        if place not in storage.rule.places:  # of a function, so it could not be saved
             return self.builder.constant(
-                value, self.builder.own_name(name) if self.within else name
+                read(), self.builder.own_name(name) if self.within else name
             )
-        learnt = rule.is_parameter(name, value, is_initializer=is_initializer)
-        if place not in names:
-            names[place] = self.builder.own_name(name) if self.within else name
-        name = names[place]
-        if (fed := self.storage.fed.get(name)) is not None and fed.shape == value.shape:
-            with located(f"the fed {name!r}"):
-                value = cast(fed, value.dtype)
+        if place not in storage.names:
+            storage.names[place] = self.builder.own_name(name) if self.within else name
+        if place not in storage.values:
+            storage.values[place] = storage.settled(place, read(), is_initializer=is_initializer)
+        name, (value, learnt) = storage.names[place], storage.values[place]
         if learnt or (is_initializer and value.dtype.kind == "f"):
             return self.builder.store(value, name, learnt=learnt)
         return self.builder.constant(value, name)

@@ -68,8 +68,8 @@ class Model:
     def training_notes(self, learnt: list[str]) -> list[str]:
         return [f"{self.path}: {note}" for note in notes.on_training(self._storage.rule, learnt)]
 
-    def writer(self) -> Writer:
-        return Writer(self._saved, self.path, self._storage.names)
+    def writer(self, new: Collection[str]) -> Writer:
+        return Writer(self._saved, self.path, self._storage.names, new)
 
     def _notes(self, network: Network) -> Iterator[str]:
         types = set(self._types())

@@ -1,7 +1,7 @@
 """Saves a model as it is evaluated: with other weights, and in inference mode."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -22,20 +22,26 @@ _LEAST_EXTERNAL = 1 << 10
 class Writer:
     """It reads all that it needs at once, so the original may be gone by the time it saves."""
 
-    def __init__(self, model: onnx.ModelProto, source: Path, names: Mapping[Place, str]) -> None:
-        """`names` are those that the stored tensors have as variables."""
-        self._model, self._names = copy.deepcopy(model), names
-        parts = self._model.graph, *self._model.functions
-        for part in parts:
-            _for_inference(part)
-        self._tensors = [tensor for part in parts for tensor in reader.all_tensors(part)]
+    def __init__(
+        self, model: onnx.ModelProto, source: Path, names: Mapping[Place, str], new: Collection[str]
+    ) -> None:
+        """`names` are those of the stored tensors as variables. `save` must get the `new` ones."""
+        self._model, self._names = model, names
+        stored = reader.stored_tensors(model.graph)
+        replaced = {_address(tensor) for place, tensor in stored if names.get(place) in new}
         with located(source):
-            for tensor in filter(external_data_helper.uses_external_data, self._tensors):
-                _fill(tensor, reader.read_exactly(tensor, source))
+            self._external = {
+                _address(tensor): reader.read_exactly(tensor, source)
+                for tensor in filter(external_data_helper.uses_external_data, _tensors(model))
+                if _address(tensor) not in replaced
+            }
 
     def save(self, path: Path, weights: Mapping[str, Array]) -> None:
         """Each keeps the type that it had. A model too large for one file gets NAME.data too."""
-        for place, tensor in reader.stored_tensors(self._model.graph):
+        model = copy.deepcopy(self._model)
+        for part in model.graph, *model.functions:
+            _for_inference(part)
+        for place, tensor in reader.stored_tensors(model.graph):
             if (name := self._names.get(place, "")) in weights:
                 with np.errstate(all="ignore"):
                     dtype = helper.tensor_dtype_to_np_dtype(tensor.data_type)
@@ -43,20 +49,32 @@ class Writer:
                 fits = np.array_equal(np.isfinite(narrowed), np.isfinite(value))
                 require(fits, f"{path}: {name!r} has grown beyond {dtype.name}; save it as .npz")
                 _fill(tensor, narrowed)
+        tensors = _tensors(model)
+        for tensor in filter(external_data_helper.uses_external_data, tensors):
+            _fill(tensor, self._external[_address(tensor)])
         with replacing(path) as file:
-            if sum(len(tensor.raw_data) for tensor in self._tensors) > _MOST_BYTES:
-                self._move_data(path.with_name(f"{path.name}.data"))
-            file.write(self._model.SerializeToString())
+            if sum(len(tensor.raw_data) for tensor in tensors) > _MOST_BYTES:
+                _move_data(tensors, path.with_name(f"{path.name}.data"))
+            file.write(model.SerializeToString())
 
-    def _move_data(self, path: Path) -> None:
-        with replacing(path) as file:
-            for tensor in self._tensors:
-                if len(data := tensor.raw_data) >= _LEAST_EXTERNAL:
-                    external_data_helper.set_external_data(
-                        tensor, path.name, file.tell(), len(data)
-                    )
-                    file.write(data)
-                    tensor.ClearField("raw_data")
+
+def _tensors(model: onnx.ModelProto) -> list[TensorProto]:
+    return [t for part in (model.graph, *model.functions) for t in reader.all_tensors(part)]
+
+
+def _address(tensor: TensorProto) -> tuple[object, ...]:
+    """What tells external tensors apart."""
+    entries = ((entry.key, entry.value) for entry in tensor.external_data)
+    return tensor.name, tensor.data_type, *tensor.dims, *entries
+
+
+def _move_data(tensors: list[TensorProto], path: Path) -> None:
+    with replacing(path) as file:
+        for tensor in tensors:
+            if len(data := tensor.raw_data) >= _LEAST_EXTERNAL:
+                external_data_helper.set_external_data(tensor, path.name, file.tell(), len(data))
+                file.write(data)
+                tensor.ClearField("raw_data")
 
 
 def _fill(tensor: TensorProto, values: Array) -> None:
