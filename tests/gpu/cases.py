@@ -13,7 +13,17 @@ _POOL_TYPES = ("sum", "average", "max", "first", "last")
 _POINTWISE = ("sigmoid", "tanh", "relu", "erf")
 _LARGEST = 2**31 - 1
 
+_PADDING = Variable(value=np.where(np.arange(9) < np.array([[[[9]]], [[[4]]]]), 0, -math.inf))
+
 HARD_CASES = {
+    "attention": [
+        Sample((2, 300, 3), (2, 270, 3), (2, 270, 2), causal=True),
+        Sample((11, 300), (19, 300), (19, 37), scale=0.05, causal=True),
+        Sample((2, 3, 7, 20), (2, 3, 9, 20), (2, 3, 9, 33), _PADDING, scale=0.2),
+        Sample((2, 3, 7, 2), (2, 3, 9, 2), (2, 3, 9, 1), (3, 7, 1)),
+        Sample((1, 2), (1, 2), (1, 2), ()),
+        Sample((0, 3, 2), (0, 4, 2), (0, 4, 2)),
+    ],
     "prelu": [
         Sample((70, 301), [0.25]),
         Sample((9, 3, 33, 35), (3,), mode="channel"),
