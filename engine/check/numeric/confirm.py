@@ -152,7 +152,7 @@ def _redrawn(
         distance = max(distance, min(OUTLIER * abs(found.residual) / found.size, PAST_ROUNDING))
         if not _sit_on_a_jump(site, part, found, others, rng):
             everything = replace(site, positions=[*site.positions, *others])
-    sizes = everything.size.copy()
+    sizes = everything.size
     sizes[: site.x.size] = xp.where(direction != 0, abs(direction), directions.room(site))
     for _ in range(MOST_ROUNDS):
         moved = everything.shifted(sizes * xp.asarray(rng.uniform(-1, 1, sizes.size)), distance)

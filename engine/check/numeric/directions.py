@@ -8,7 +8,7 @@ import numpy as np
 from ....kernels.arrays import Array
 from ..reductions import quantile
 from ..weights import random_weights, weights_from_bytes
-from .subject import Site
+from .subject import Site, spans
 
 LEAST_MOVE = 8
 """A level direction is at least this times √eps of an element, or rounding would undo the step."""
@@ -36,14 +36,15 @@ def tied(site: Site, rng: np.random.Generator) -> Array:
     bits += salt
     bits *= multiplier
     bits >>= np.uint64(56)
-    sizes = site.xp.maximum(site.size, min(site.scales))
-    return _sized(site, weights_from_bytes(bits.astype(np.uint8)), sizes)
+    bits = bits.astype(np.uint8)
+    return _sized(site, weights_from_bytes(bits), site.xp.maximum(site.size, min(site.scales)))
 
 
 def uphill(site: Site, rng: np.random.Generator) -> Array:
     """With the gradient's signs: a wrong factor adds up over elements faster than noise does."""
     direction = abs(level(site, rng))
-    return site.xp.where(site.gradient < 0, -direction, direction)
+    direction *= 1 - 2 * (site.gradient < 0).astype(np.int8)
+    return direction
 
 
 def shift(site: Site, _: np.random.Generator) -> Array:
@@ -58,14 +59,17 @@ def stretch(site: Site, _: np.random.Generator) -> Array:
 
 def reach(site: Site) -> Array:
     """How far a level step of 1 moves each element."""
-    scales = [site.xp.full(x.size, scale) for x, scale in zip(site.arrays, site.scales)]
-    least = site.size * (LEAST_MOVE * math.sqrt(site.point.precision.eps))
-    return site.xp.maximum(least, site.xp.concatenate(scales))
+    scales, moves = site.scales, site.size
+    moves *= LEAST_MOVE * math.sqrt(site.point.precision.eps)
+    for span, scale in zip(spans(site.arrays), scales):
+        site.xp.maximum(moves[span], scale, out=moves[span])
+    return moves
 
 
 def room(site: Site) -> Array:
     """Each element's magnitude, or for a zero, the tensor's scale."""
-    return _sized(site, site.xp.where(site.size > 0, site.size, reach(site)), 1.0)
+    size = site.size
+    return _sized(site, site.xp.where(size > 0, size, reach(site)), 1.0)
 
 
 def only(direction: Array, site: Site, elements: Array) -> Array:
@@ -76,11 +80,15 @@ def only(direction: Array, site: Site, elements: Array) -> Array:
 
 def groups(site: Site) -> Iterator[Array]:
     """Masks of the elements where kernels take another branch."""
-    magnitude = abs(site.gradient)
-    yield magnitude == 0
-    for values in magnitude, site.size:
-        yield (values <= quantile(values, SMALL_GROUP)) & (magnitude > 0)
-        yield values >= quantile(values, 1 - LARGE_GROUP)
+    is_zero = site.gradient == 0
+
+    def extremes(values: Array) -> tuple[Array, Array]:
+        small, large = quantile(values, SMALL_GROUP), quantile(values, 1 - LARGE_GROUP)
+        return (values <= small) & ~is_zero, values >= large
+
+    yield is_zero
+    yield from extremes(abs(site.gradient))
+    yield from extremes(site.size)
     shape = site.arrays[0].shape
     for axis, length in enumerate(shape):
         last = site.xp.zeros(shape, bool)

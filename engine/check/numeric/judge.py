@@ -93,14 +93,14 @@ class Judge:
 
     def together(self, positions: Sequence[int], brief: bool = False) -> Judgement:
         """Check all inputs at once. The report is on them all, or on the one found wrong."""
-        given = self._site(positions)
-        site = nearby(given, self._rng(2)) or given
+        self.point.forget_gradients()
+        site = nearby(self._site(positions), self._rng(2)) or self._site(positions)
         # Among millions of kinks, only a short step crosses none.
         survey = self._survey(site, step=natural_step(site) ** 1.5)
         survey.bound()
         if not brief and (survey.factor > SHARP or survey.doubt):
             survey.look_for_patterns()
-        found = self._conclude(survey, survey, *([] if site is given else [NEARBY]))
+        found = self._conclude(survey, survey, *([] if site.point is self.point else [NEARBY]))
         if found.fault:
             return found
         return Judgement(replace(found.report, name="all inputs", shape=site.x.shape))

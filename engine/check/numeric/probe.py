@@ -146,10 +146,8 @@ def slopes_along(site: Site, direction: Array, step: float) -> Slopes | None:
 def compare(site: Site, direction: Array, slopes: Slopes | None, dy: Array) -> Comparison:
     if slopes is None or count(dy[slopes.lost]) or count(direction[site.frozen]):
         return Comparison(slopes.step if slopes else 0.0, dy)
-    point, step, gradient = site.point, slopes.step, site.gradient_for(dy)
-    gradient = site.xp.where(direction != 0, gradient, 0)
-    terms = gradient * direction
-    analytic, analytic_norm, numeric_norm = float(terms.sum()), norm(terms), norm(dy * slopes.value)
+    point, step, numeric_norm = site.point, slopes.step, norm(dy * slopes.value)
+    analytic, analytic_norm, typical, sensitivity = _analytic(site, direction, dy)
     if not math.isfinite(analytic_norm):
         return Comparison(step, dy)
 
@@ -158,10 +156,10 @@ def compare(site: Site, direction: Array, slopes: Slopes | None, dy: Array) -> C
     bias = max(abs(dot(dy, slopes.kink)) / 2, abs(dot(dy, slopes.truncation)))
     height = math.hypot(norm(dy * point.y), numeric_norm * step)
     output_rounding = max(ROUNDOFF * point.output_eps, site.noise) * height
-    input_rounding = ROUNDOFF * point.precision.eps * norm(gradient * site.size)
+    input_rounding = ROUNDOFF * point.precision.eps * sensitivity
     error = MARGIN * max(error_bar, bias, math.hypot(output_rounding, input_rounding) / step)
     noise = min(ratio(error_bar * step, height), MOST_NOISE)
-    size, typical = max(analytic_norm, abs(analytic)), quantile(terms, 0.5)
+    size = max(analytic_norm, abs(analytic))
     # A backward is no more exact than its forward.
     tolerance = max(error, max(site.backward_error, 2 * noise) * size)
     sharp = error < SHARP * min(size / DECISIVE, numeric_norm) and tolerance < 2 * SHARP * typical
@@ -173,12 +171,23 @@ def compare(site: Site, direction: Array, slopes: Slopes | None, dy: Array) -> C
     )
 
 
+def _analytic(site: Site, direction: Array, dy: Array) -> tuple[float, float, float, float]:
+    """The sum, norm and median of gradient · direction, and the norm of gradient · x there."""
+    gradient = site.gradient_for(dy)
+    terms = gradient * direction
+    site.xp.copyto(terms, 0, where=direction == 0)
+    found = float(terms.sum()), norm(terms), quantile(terms, 0.5)
+    site.xp.multiply(gradient, site.x, out=terms)
+    site.xp.copyto(terms, 0, where=direction == 0)
+    return *found, norm(terms)
+
+
 def _allowance(site: Site, direction: Array, analytic: float) -> float:
     """What underflow, cancellation under a dy with a pattern, and `accept` may add."""
     length = norm(direction)
     allowed = site.shipped.tiny * max(length, abs(float(direction.sum())))
     if site.uncancelled is not None:
-        allowed += site.backward_error * dot(site.uncancelled, abs(direction))
+        allowed += site.backward_error * dot(abs(site.uncancelled), abs(direction))
     if site.accept:
         by_chance = MARGIN * site.gradient_norm * float(abs(direction).max())
         allowed += site.accept * min(site.gradient_norm * length, by_chance + 2 * abs(analytic))

@@ -1,5 +1,6 @@
 """Kinks and non-finite gradients at the point itself, and the way to a point that has none."""
 
+import copy
 import math
 
 import numpy as np
@@ -24,13 +25,18 @@ AT_A_KINK = "at a kink, the gradient is not between the two one-sided slopes"
 def nearby(site: Site, rng: np.random.Generator) -> Site | None:
     """A generic point: ties are broken and zeros lifted, but no sign changes."""
     xp, distance = site.xp, min(CLEARANCE * natural_step(site), LONGEST)
-    amounts = xp.asarray(rng.uniform(-1, 1, site.x.size))
-    lifted = (1 + abs(amounts)) / 2 * directions.reach(site)
-    offset = xp.where(site.x == 0, lifted, amounts * site.size)
+    again = copy.deepcopy(rng)  # to draw the same amounts, which are too many to keep
+    zeros = xp.flatnonzero(site.x == 0)
+    lifted = directions.reach(site)[zeros]
+    offset = xp.asarray(rng.uniform(-1, 1, site.x.size))
+    lifted *= (1 + abs(offset[zeros])) / 2
+    offset *= site.size
+    offset[zeros] = lifted
     if found := site.shifted(offset, distance) or site.shifted(offset, distance / DECISIVE**2):
         return found
     # Values on both edges of a domain stay inside it when they move towards their mean.
-    inward = (site.x[site.ordinary].mean() - site.x) * (1 + abs(amounts)) / 2
+    shares = (1 + abs(xp.asarray(again.uniform(-1, 1, site.x.size)))) / 2
+    inward = (site.x[site.ordinary].mean() - site.x) * shares
     return site.shifted(xp.where(site.ordinary, inward, 0), distance)
 
 

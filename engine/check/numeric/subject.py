@@ -1,4 +1,7 @@
-"""The function under test, seen as a map from one flat float64 vector to another."""
+"""The function under test, seen as a map from one flat float64 vector to another.
+
+Such a vector may hold all the weights of a model, so few are kept, and views serve where they can.
+"""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -10,11 +13,11 @@ import numpy as np
 from ....kernels.arrays import Array, ArrayModule, module_of
 from ....kernels.errors import InputError, UserCodeError, require, user_code
 from ..closeness import Results
-from ..pair import copies
 from ..precision import Precision, is_float, is_ordinary
 from ..reductions import norm, quantile
 from ..report import Index
 from ..weights import random_weights
+from .blocks import copied, joined, return_freed_memory
 
 Forward = Callable[..., Sequence[Array]]
 Backward = Callable[..., Results]
@@ -35,15 +38,16 @@ class Subject:
         """The inputs at the positions in `spare` need no copy."""
         self.calls, self._latest = self.calls + 1, () if spare else inputs
         with user_code("forward"):
-            handed = [x if k in spare else x.copy() for k, x in enumerate(inputs)]
-            return list(self._forward(*handed))
+            return list(self._forward(*copied(inputs, but=spare)))
 
     def backward(self, inputs: Sequence[Array], dys: Sequence[Array]) -> Results:
         if self._latest is not inputs:  # backward may read what the latest forward saved
             self.forward(inputs)
         with user_code("backward"):
-            gradients = self._backward(*copies(inputs), *dys)
-        return [None if gradient is None else gradient.copy() for gradient in gradients]
+            gradients = self._backward(*copied(inputs), *dys)
+        gradients = copied(gradients)
+        return_freed_memory(after=gradients)
+        return gradients
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,6 +97,10 @@ class Point:
     def gradients(self) -> Results:
         return self.backward(self.dy)
 
+    def forget_gradients(self) -> None:
+        """To free their memory. They are computed again if they are asked for."""
+        vars(self).pop("gradients", None)
+
     @cached_property
     def summed_gradients(self) -> Results:
         """For a dy of one sign, under which a sum grows until a narrow accumulator stalls."""
@@ -130,7 +138,7 @@ class Site:
     noise: float = 0.0
     """The relative rounding error that the outputs are known to have, beyond their type's."""
     uncancelled: Array | None = None
-    """The gradient's magnitudes under a random dy, if this one may make its terms cancel."""
+    """The gradient under a random dy, if this one may make its terms cancel."""
 
     @cached_property
     def arrays(self) -> list[Array]:
@@ -138,41 +146,50 @@ class Site:
 
     @cached_property
     def x(self) -> Array:
-        return flatten(self.arrays)
+        return as_vector(self.arrays)
 
     @property
     def xp(self) -> ArrayModule:
         return module_of(self.point.y)
 
-    @cached_property
+    @property
     def ordinary(self) -> Array:
         return self.xp.concatenate([is_ordinary(array).reshape(-1) for array in self.arrays])
 
     @cached_property
+    def no_numbers(self) -> Array:
+        """The elements that are not `ordinary`."""
+        return self.xp.flatnonzero(~self.ordinary)
+
+    @property
     def size(self) -> Array:
-        """Each element's magnitude, or 0 for one that is no number."""
-        return self.xp.where(self.ordinary, abs(self.x), 0)
+        """Each element's magnitude, or 0 for one that is no number, in a new array."""
+        size = abs(self.x)
+        size[self.no_numbers] = 0
+        return size
 
     @cached_property
     def scales(self) -> list[float]:
         """Each input's typical magnitude."""
-        pieces = [self.size[span] for span in spans(self.arrays)]
+        size = self.size
+        pieces = [size[span] for span in spans(self.arrays)]
         return [min(quantile(x, 0.5), SCALE_RANGE * quantile(x, 0.1)) or 1.0 for x in pieces]
 
     @property
     def claimed(self) -> Array:
         """The gradient as backward gave it."""
-        return flatten([self.point.gradients[position] for position in self.positions])
+        return as_vector([self.point.gradients[position] for position in self.positions])
 
     @cached_property
     def non_finite(self) -> Array:
         """The ordinary elements whose gradient is NaN or infinite."""
-        return self.xp.flatnonzero(self.ordinary & ~self.xp.isfinite(self.claimed))
+        found = self.xp.flatnonzero(~self.xp.isfinite(self.claimed))
+        return found[self.ordinary[found]] if found.size else found
 
     @cached_property
     def frozen(self) -> Array:
         """The elements that no direction moves."""
-        return self.xp.concatenate([self.xp.flatnonzero(~self.ordinary), self.non_finite])
+        return self.xp.concatenate([self.no_numbers, self.non_finite])
 
     @cached_property
     def gradient(self) -> Array:
@@ -187,7 +204,7 @@ class Site:
 
     def weighted(self, dy: Array) -> "Site":
         """With a dy that is not random."""
-        return replace(self, point=replace(self.point, dy=dy), uncancelled=abs(self.gradient))
+        return replace(self, point=replace(self.point, dy=dy), uncancelled=self.gradient)
 
     def evaluate(self, direction: Array, step: float) -> Array | None:
         """The outputs at `x + step * direction`, or None where that is outside the domain."""
@@ -214,21 +231,29 @@ class Site:
         return position, tuple(map(int, np.unravel_index(element - span.start, array.shape)))
 
     def _picked(self, gradients: Results) -> Array:
-        gradient = flatten([gradients[position] for position in self.positions])
+        picked = [gradients[position] for position in self.positions]
+        if not self.frozen.size:
+            return as_vector(picked)
+        gradient = flatten(picked)
         gradient[self.frozen] = 0
         return gradient
 
     def _inputs_at(self, direction: Array, step: float) -> list[Array]:
-        x = direction * step
+        x, inputs = direction * step, self.point.inputs
         x += self.x
         moved = dict(zip(self.positions, unflatten(x, self.arrays, copy=False)))
-        return [moved.get(k, array) for k, array in enumerate(self.point.inputs)]
+        return [moved[k] if k in moved else inputs[k] for k in range(len(inputs))]
 
 
 def flatten(arrays: Sequence[Array]) -> Array:
     """A float64 copy of all the elements, end to end."""
     xp = module_of(arrays[0])
     return xp.concatenate([array.reshape(-1) for array in arrays], dtype=np.float64)
+
+
+def as_vector(arrays: Sequence[Array]) -> Array:
+    """`flatten`, only for reading, and so without a copy where that is possible."""
+    return flatten(arrays) if (view := joined(arrays)) is None else view
 
 
 def unflatten(flat: Array, like: Sequence[Array], *, copy: bool = True) -> list[Array]:

@@ -122,19 +122,15 @@ class Survey:
         site, parts = self.site, list[_Covered]()
         unit = float(directions.reach(site).min()) / CHANCE
         for _ in range(2):
-            if not (scanned := self.scan(directions.level)) or self.is_flat:
-                continue
-            direction, found = scanned
-            if parts and parts[0].step != found.step:
-                parts.append(self._covered(direction, unit, parts[0].step))
-            else:
-                parts.append(self._best_covered(direction, unit, found, climb=not parts))
+            if part := self._level_part(unit, parts[0] if parts else None):
+                parts.append(part)
         if len(parts) < 2:
             return
         self._claim(max(part.hidden for part in parts), parts)
-        small = abs(site.gradient[site.gradient != 0]) < self._hidden / GROUP_GOAL
-        if site.x.size <= FEW and (self.norm > GOAL or count(small)):
-            self._bound_each()
+        if site.x.size <= FEW:
+            small = abs(site.gradient[site.gradient != 0]) < self._hidden / GROUP_GOAL
+            if self.norm > GOAL or count(small):
+                self._bound_each()
 
     def look_for_patterns(self) -> None:
         """Terms that random signs all but cancel, as a normalisation's are."""
@@ -175,6 +171,14 @@ class Survey:
         if found and found.relative_tolerance > GROUP_GOAL and self.norm > GOAL:
             self._probe(self._along_y(), abs(direction))
         return found
+
+    def _level_part(self, unit: float, first: _Covered | None) -> _Covered | None:
+        if not (scanned := self.scan(directions.level)) or self.is_flat:
+            return None
+        direction, found = scanned
+        if first and first.step != found.step:
+            return self._covered(direction, unit, first.step)
+        return self._best_covered(direction, unit, found, climb=not first)
 
     def _bound_each(self) -> None:
         site, parts = self.site, []
@@ -230,7 +234,7 @@ class Survey:
     def _claim(self, hidden: float, parts: Sequence[_Covered]) -> None:
         """What backward gives for the outputs and elements that were not seen adds to `norm`."""
         site, unweighted = self.site, functools.reduce(operator.or_, (p.unweighted for p in parts))
-        unmoved = site.claimed[~site.ordinary]
+        unmoved = site.claimed[site.no_numbers]
         unseen = self._unseen(unweighted) + norm(unmoved[site.xp.isfinite(unmoved)])
         found = (
             ratio(hidden + unseen, site.gradient_norm) if unseen < site.gradient_norm else math.inf

@@ -4,6 +4,9 @@ import fnmatch
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
+import numpy as np
+
+from ....kernels.arrays import Array
 from ....kernels.declaration import GRAD
 from ....kernels.errors import located, require, unknown
 from ...graph.fusion import fused
@@ -11,7 +14,7 @@ from ...graph.network import Network
 from ...graph.op import Op
 from ...runtime.call import ResultError
 from ...runtime.executor import Program
-from ...runtime.feed import Fed, settle_inputs, unused_notes
+from ...runtime.feed import Fed, by_own_names, settle_inputs, unused_notes
 from ...runtime.needs import drawn_notes, unfed_and_idle
 from ..findings import END_TO_END, Check
 from ..pair import results_of
@@ -19,7 +22,7 @@ from ..report import Report, Verdict
 from .hazards import SOFT_MASKS, Nans, blamed, unchecked, with_soft_masks
 from .kernel_contracts import CompositeContracts
 from .operator import Plan, blaming, check_op, evidence, gradient_report, malformed_report
-from .pairs import NetPair
+from .pairs import NetPair, Values
 
 
 class NetCheck:
@@ -46,6 +49,7 @@ class NetCheck:
         with located(network.source):
             program.feed(values)
         self._program, self._fed = program, set(inputs.fed)
+        self._narrow = _as_read(network, feed, values) if settings.device.kind == "cpu" else {}
         self._nans = Nans(network, program)
 
     def __iter__(self) -> Iterator[list[Check]]:
@@ -65,7 +69,7 @@ class NetCheck:
         network, settings, specs = self.network, self.plan.settings, self._program.inputs
         if origin := self._nans.in_forward:
             return unchecked(END_TO_END, network.source, "", origin)
-        values = {name: self._program.scope[name] for name in specs}
+        values = {name: self._program.scope[name] for name in specs} | self._narrow
         softened = with_soft_masks(network, self._program.run())
         del self._program  # the ops' values are needed no more
         run = softened or network
@@ -118,6 +122,18 @@ def check_whole(pair: NetPair, plan: Plan, *, joint: bool, written: Network | No
         values = dict(zip(pair.network.variables, inputs))
         return replace(check, evidence=evidence(written or pair.network, pair.specs, values))
     return check
+
+
+def _as_read(network: Network, feed: Mapping[str, Fed], values: Values) -> dict[str, Array]:
+    """The arrays that some of `values` were widened from, which are in memory anyway."""
+    fed = by_own_names(feed, network.variables, network.aliases)
+    read = {k: fed[k].array if k in fed else v.value for k, v in network.variables.items()}
+    return {
+        name: x
+        for name, x in read.items()
+        if x is not None and x.dtype == np.float32 and values[name].dtype == np.float64
+        if x.shape == values[name].shape and x.flags.c_contiguous
+    }
 
 
 def _skipped(network: Network, reason: str) -> Check:

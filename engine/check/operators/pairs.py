@@ -20,6 +20,8 @@ from ...runtime.call import Call, Context
 from ...runtime.executor import Program
 
 Values = Mapping[str, Array]
+_MOST_KEPT_BYTES = 1 << 23
+"""With more gradients than this, a net is compiled again rather than keep their memory."""
 
 
 class OpPair:
@@ -89,6 +91,8 @@ class NetPair:
 
     A value that passes no gradient on, such as a `no_grad` one, is a constant to the backward. It
     must be one to finite differences too, so its readers get it as a further input.
+
+    `values` may be narrower than their specs say.
     """
 
     def __init__(
@@ -116,8 +120,9 @@ class NetPair:
         program = Program(ops, specs, held, context)
         program.feed(values)
         self.names = [*network.variables, *held.values()]
-        self.inputs = [*(values[name] for name in network.variables), *program.run().values()]
         self.specs |= {twin: self.specs[name] for name, twin in held.items()}
+        arrays = [*(values[name] for name in network.variables), *program.run().values()]
+        self.inputs = _Cast(arrays, [self.specs[name].dtype for name in self.names])
         self._ops = [_holding(op, is_held, held) for op in ops]
         self._grad_ops = [_holding(op, is_held, held) for op in grad_ops]
         self._program = functools.cache(self._compile)
@@ -131,13 +136,17 @@ class NetPair:
 
     @property
     def is_fast(self) -> bool:
-        calls = self._program(_types(self.inputs), self.wrt).calls
+        calls = self._program(tuple(self.inputs.types), self.wrt).calls
         return any(call.kernel.device for call in calls)
 
     def _run(self, arguments: Sequence[Array], wrt: tuple[int, ...]) -> dict[str, Array]:
         program = self._program(_types(arguments[: len(self.names)]), wrt)
         program.feed(dict(zip(program.inputs, arguments)))
-        return program.run()
+        results = program.run()
+        program.scope.update(dict.fromkeys(program.inputs))  # or it would keep a model's weights
+        if wrt and sum(result.nbytes for result in results.values()) > _MOST_KEPT_BYTES:
+            self._program.cache_clear()
+        return results
 
     def _compile(self, types: tuple[Any, ...], wrt: tuple[int, ...]) -> Program:
         inputs = _retyped(self.specs, self.names, types)
@@ -147,6 +156,19 @@ class NetPair:
         inputs |= {name + GRAD: specs[name] for name in self.outputs}
         keep = [self.names[position] + GRAD for position in wrt]
         return Program(self._ops + self._grad_ops, inputs, keep, self.context)
+
+
+class _Cast(Sequence[Array]):
+    """Each array gets its type when it is asked for, so that no wider copy of them all is kept."""
+
+    def __init__(self, arrays: Sequence[Array], types: Sequence[Any]) -> None:
+        self._arrays, self.types = arrays, types
+
+    def __len__(self) -> int:
+        return len(self._arrays)
+
+    def __getitem__(self, index: Any) -> Array:
+        return self._arrays[index].astype(self.types[index], copy=False)
 
 
 def run_call(call: Call, values: Values, buffers: Values | None = None) -> dict[str, Array]:
