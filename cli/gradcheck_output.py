@@ -112,6 +112,7 @@ def _entry(check: Check, replay: str | None) -> dict[str, Any]:
         "kernel": "fast" if check.fast else "plain",
         "inputs": [{**asdict(row), "variable": check.variables.get(row.name)} for row in inputs],
         "contracts": [asdict(contract) for contract in check.contracts],
+        "unreplayed": check.report.unreplayed,
         "notes": check.notes,
         "nan": check.nan and check.nan.document(),
         "replay": replay,

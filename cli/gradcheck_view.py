@@ -128,6 +128,15 @@ def _resolution(resolutions: Sequence[Resolution | None]) -> str:
     return "/".join(f"{e:.0e}" if e < math.inf else "-" for e in map(max, figures)) or "-"
 
 
+def _formula_and_rounding(rows: Sequence[InputReport]) -> list[str]:
+    """Where a replay has told them apart, and rounding is the larger."""
+    pairs = [(x.resolution.formula, x.rounding) for x in rows if x.resolution and x.rounding]
+    formula, rounding = map(max, zip(*pairs)) if pairs else (0.0, 0.0)
+    return [f"the formula is right to {formula:.0e}; rounding is {rounding:.0e}"] * (
+        rounding > formula
+    )
+
+
 def _rows(
     checks: Sequence[Check], width: int, by_variable: bool, verbose: bool
 ) -> Iterator[RenderableType]:
@@ -159,7 +168,11 @@ def _rows(
             )
             figures = _shape(check, row), *errors, _resolution([row.resolution])
             yield line(name(check, row), *figures, _verdict(row.verdict))
-            remarks = [*row.omissions(), *(row.notes if verbose else ())]
+            remarks = [
+                *_formula_and_rounding([row]),
+                *row.omissions(),
+                *(row.notes if verbose else ()),
+            ]
             yield from (_indented(text(remark, "dim"), 4) for remark in remarks)
         for contract in check.broken:
             yield _indented(text(f"contract {contract.name!r}: ") + _verdict(Verdict.FAIL))
@@ -185,7 +198,9 @@ def _functions(checks: Sequence[Check], remarks: bool) -> Iterator[Text]:
         line.rstrip()
         yield line
         if shown and remarks and shown.verdict in (Verdict.PASS, Verdict.SKIPPED):
-            omissions = (each for x in shown.report.inputs for each in x.omissions())
+            omissions = [each for x in shown.report.inputs for each in x.omissions()]
+            omissions += _formula_and_rounding(shown.report.inputs)
+            omissions += filter(None, [shown.report.unreplayed])
             yield from (text(f"  {warning}", "yellow") for warning in shown.warnings)
             yield from (text(f"  {note}", "dim") for note in (*omissions, *shown.notes))
 

@@ -15,6 +15,7 @@ LAYERS = [
     "engine.check",  # what all checks share: results, options, closeness
     "engine.check.numeric",
     "engine.check.frameworks",
+    "engine.check.replay",
     "engine.check.functions",
     "engine.check.operators",
     "engine.check.watch",

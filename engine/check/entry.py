@@ -1,6 +1,7 @@
 """The public way in: `gradcheck`, and `assert_gradients` for tests."""
 
 import inspect
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ParamSpec
 
@@ -26,7 +27,7 @@ def gradcheck(
     accept: float | None = None,
     reference: Reference | None = None,
     reset: Callable[[], object] | None = None,
-    widen: bool = True,
+    widen: bool | None = None,
     contracts: bool = True,
     overwrites_dy: bool | None = None,
     sweep: Sweep | None = None,
@@ -45,10 +46,12 @@ def gradcheck(
     reference: a plain implementation to compare with, in place of finite differences. On plain
         arrays, its forward and backward as a pair.
     reset: puts other state back, before each call and at the end.
-    widen: whether a narrower function may also be run in float64.
+    widen: whether a narrower function may itself be handed float64, where it cannot be replayed.
+        By default it may, unless it runs native code under PyTorch or JAX.
     contracts: whether to try other layouts of dy, subsets of the gradients and a second backward.
     overwrites_dy: whether backward may. By default an explicit one may, and a framework's not.
-    sweep: how many sizes to draw, or a list of sizes. `inputs` is then a function of sizes.
+    sweep: how many sizes to draw, or a list of sizes. `inputs` is then a function of sizes. Each
+        configuration of an autotuned Triton kernel is tried too, even on fixed inputs.
     modes: the derivatives to check: any of "reverse", "forward", "second" and "batched", or "all"
         for those that the function has.
     strict: whether the contracts that only warn fail the check too.
@@ -73,9 +76,13 @@ def gradcheck(
     )
     check = ModelCheck(forward, backward, seed, options)
     if callable(inputs):
-        return check_sizes(check.run, inputs, sweep, seed)
-    errors.require(sweep is None, "a sweep needs inputs to be a function of sizes")
-    return check.run(inputs)
+        return check_sizes(
+            check.run if sweep is None else check.run_configurations, inputs, sweep, seed
+        )
+    if sweep is None:
+        return check.run(inputs)
+    errors.require("triton" in sys.modules, "a sweep needs inputs to be a function of sizes")
+    return check.run_configurations(inputs)
 
 
 def _signature_of(

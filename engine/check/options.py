@@ -18,10 +18,17 @@ Names = str | Sequence[str]
 
 ALL_MODES = "all"
 """Those that the function has."""
+ROUNDING = "rounding"
+WITHIN_TENSORS, WRITTEN_FIRST, DISTINCT_STORES = KERNEL_CONTRACTS = (
+    "within tensors",
+    "written first",
+    "distinct stores",
+)
 CONTRACTS = (
     *("inputs unchanged", "output buffers", "overwrites", "same as plain", "repeated backward"),
     *("dy unchanged", "dy layout", "wanted subsets", "same forward", "gradients written"),
-    *("input layout", "partial dy", "finite gradient", "linear tangents"),
+    *("input layout", "partial dy", "finite gradient", "linear tangents", ROUNDING),
+    *KERNEL_CONTRACTS,
 )
 
 
@@ -35,7 +42,7 @@ class Options:
     accept: float | None = None
     reference: Reference | None = None
     reset: Callable[[], object] | None = None
-    widen: bool = True
+    widen: bool | None = None
     contracts: bool = True
     overwrites_dy: bool | None = None
     sweep: Sweep | None = None
@@ -73,14 +80,19 @@ class Options:
     def waived(self) -> Sequence[str]:
         return listed(self.waive)
 
+    @property
+    def acceptance(self) -> str:
+        return f"a relative error of {self.accept or 0:g} was accepted"
+
     def applied_to(self, report: InputReport) -> InputReport:
         """A pass says what it accepted, and is no pass if it is coarser than required."""
         if report.verdict != Verdict.PASS or not report.resolution:
             return report
         seen = report.resolution.norm
+        resolution = replace(report.resolution, formula=min(report.resolution.formula, seen))
+        report = replace(report, resolution=resolution)
         if self.accept:
-            note = f"a relative error of {self.accept:g} was accepted"
-            report = replace(report, notes=(*report.notes, note))
+            report = replace(report, notes=tuple(dict.fromkeys([*report.notes, self.acceptance])))
         if self.require and seen > self.require:
             reason = f"the resolution is {seen:.1e}, coarser than the required {self.require:.1e}"
             return replace(report, verdict=Verdict.INCONCLUSIVE, reason=reason)

@@ -26,6 +26,7 @@ class Precision:
 
 BFLOAT16 = Precision("bfloat16", 2.0**-7, 2.0**-126)
 HALF = Precision("float16", 2.0**-10, 2.0**-24)
+TF32 = Precision("TF32", 2.0**-10, 2.0**-126)
 SINGLE = Precision("float32", 2.0**-23, 2.0**-126)
 DOUBLE = Precision("float64", 2.0**-52, 2.0**-1022)
 _SINGLE_MASK = float(np.finfo(np.float32).min)

@@ -62,10 +62,13 @@ class Resolution:
     """In one element of typical size."""
     norm: float = math.inf
     """Of any pattern, relative to the gradient's norm, at the given point. Infinite if unknown."""
+    formula: float = math.inf
+    """The same, for a mistake in the derivative's formula, with rounding set aside."""
 
     def __str__(self) -> str:
         norm = f"{self.norm:.1e} in norm" if self.norm < math.inf else "none in norm"
-        return f"{norm}, {self.factor:.1e} as a factor, {self.element:.1e} in one element"
+        formula = f"{self.formula:.1e} in the formula; " * (self.formula < self.norm)
+        return f"{formula}{norm}, {self.factor:.1e} as a factor, {self.element:.1e} in one element"
 
 
 @dataclass(frozen=True)
@@ -158,6 +161,8 @@ class InputReport:
     unweighted: Region | None = None
     """The outputs that are not numbers, or that had no clear slope at any step."""
     mode: Mode = Mode.REVERSE
+    rounding: float | None = None
+    """How far the shipped gradient is from its own formula, in norm, if a replay has shown."""
 
     @property
     def label(self) -> str:
@@ -183,6 +188,8 @@ class InputReport:
             details += self.diagnosis.lines()
         if self.resolution:
             details.append(f"resolution: {self.resolution}")
+        if self.rounding is not None:
+            details.append(f"rounding: {self.rounding:.1e}")
         details += self.omissions()
         details += (f"note: {note}" for note in self.notes)
         return "\n  ".join(
@@ -242,6 +249,10 @@ class Report:
     sweep: tuple[Trial, ...] = ()
     """The sizes that ran. The rest of the report is on the last of them."""
     culprits: tuple[Culprit, ...] = ()
+    unreplayed: str = ""
+    """How it was checked, and why, if its framework has replays and it has none."""
+    configuration: str = ""
+    """That of its autotuned kernels, where each was tried."""
 
     @classmethod
     def of(cls, inputs: Iterable[InputReport], forward_calls: int = 0) -> "Report":
@@ -268,11 +279,13 @@ class Report:
         causes += (f"{c.name}: {c.problem}" for c in self.contracts if c.fails)
         causes += (report.cause for report in _deciding(self.inputs, Verdict.FAIL))
         causes += [self.reason] if self.verdict == Verdict.FAIL else []
-        size = f" (with {self.sweep[-1]})" if self.sweep else ""
+        given = "; ".join(filter(None, [*map(str, self.sweep[-1:]), self.configuration]))
+        size = given and f" (with {given})"
         return " ".join(causes[0].split()) + size if causes else ""
 
     def footer(self) -> list[str]:
         lines = [f"not checked: {', '.join(self.unchecked)}"] if self.unchecked else []
+        lines += filter(None, [self.unreplayed])
         if self.sweep:
             passed = sum(trial.verdict == Verdict.PASS for trial in self.sweep)
             lines.append(f"{passed} of {len(self.sweep)} sizes passed; shown: {self.sweep[-1]}")

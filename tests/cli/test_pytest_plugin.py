@@ -97,7 +97,7 @@ def test_modules():
 
 
 @pytest.mark.frameworks
-@pytest.mark.parametrize("flags", [[], ["-n", "2"], ["-p", "torch"]])
+@pytest.mark.parametrize("flags", [[], ["-n", "2"], ["-p", "torch.nn.functional"]])
 def test_a_pytorch_suite(tmp_path, flags):
     output = run_pytest(tmp_path, TORCH_SUITE, "--paddle-gradcheck", *flags)
     assert "13 checks: 5 passed, 3 failed, 5 inconclusive and left to the original" in output

@@ -16,8 +16,8 @@ from .taped import HAS_CUPY
 
 class Jax(Adapter):
     name, package = "JAX", "jax"
-    differentiates = conjugates = True
-    passes_views = has_strides = overwrites = False
+    differentiates = conjugates = can_replay = True
+    passes_views = has_strides = overwrites = survives_fork = False
     modes = tuple(Mode)
 
     def is_tensor(self, value: Any) -> bool:
@@ -48,6 +48,9 @@ class Jax(Adapter):
             str(error).partition(":")[0] if isinstance(error, jax.errors.JaxRuntimeError) else ""
         )
         return status == "RESOURCE_EXHAUSTED" or isinstance(error, MemoryError)
+
+    def is_on_host(self, kind: Kind) -> bool:
+        return bool(jax.default_backend() == "cpu")
 
     def settings(self, arrays: Sequence[Array]) -> AbstractContextManager[Any]:
         wide = any(array.dtype == np.float64 for array in arrays)

@@ -78,9 +78,10 @@ class Paddle(Taped):
         return list(module.sublayers(include_self=True))
 
     def saved_state(self, values: Iterable[Any]) -> list[Callable[[], Any]]:
+        host = paddle.base.core.default_cpu_generator()
         generators = [
-            partial(paddle.set_rng_state, paddle.get_rng_state(device), device)
-            for device in {"cpu", paddle.get_device()}
+            partial(host.set_state, host.get_state()),
+            partial(paddle.set_rng_state, paddle.get_rng_state()),  # of the current device
         ]
         return [*generators, *super().saved_state(values)]
 
@@ -91,7 +92,7 @@ class Paddle(Taped):
     def poisoning(self, arrays: Sequence[Array]) -> AbstractContextManager[Any]:
         return poisoned(paddle, paddle.is_floating_point)
 
-    def survives_fork(self, kind: Kind) -> bool:
+    def is_on_host(self, kind: Kind) -> bool:
         return bool(kind.device.is_cpu_place())
 
     def cut(self, output: Tensor) -> Tensor:

@@ -45,6 +45,9 @@ class Kind:
 
 class Adapter:
     differentiates = False
+    can_replay = False
+    survives_fork = True
+    """Whether a forked process can compute on the host."""
     always_records = False
     """Whether `evaluate` runs the very code that `differentiate` does."""
     passes_views = True
@@ -125,6 +128,9 @@ class Adapter:
     def from_array(self, array: Array, kind: Kind) -> Tensor:
         return array.astype(kind.native_dtype) if kind.is_carried_by(array) else array
 
+    def copy(self, tensor: Tensor) -> Tensor:
+        return tensor.copy()
+
     def is_marked(self, tensor: Tensor) -> bool:
         """Whether the framework tracks its gradient."""
         return False
@@ -145,9 +151,8 @@ class Adapter:
     def release_memory(self) -> None:
         """Give back what the framework holds of a device's memory and does not use."""
 
-    def survives_fork(self, kind: Kind) -> bool:
-        """Whether a forked process can compute with such tensors."""
-        return False
+    def is_on_host(self, kind: Kind) -> bool:
+        return True
 
     def gradients_kept(self, members: Iterable[Tensor]) -> AbstractContextManager[Any]:
         """Undo what a backward of the function's own accumulates in a module."""

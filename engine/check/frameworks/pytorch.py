@@ -22,7 +22,7 @@ from .torch_graph import accumulated, grads_set_aside, is_reentrant, nodes_behin
 
 class PyTorch(Taped):
     name, package, library, module_type = "PyTorch", "torch", torch, torch.nn.Module
-    modes = tuple(Mode)
+    modes, can_replay = tuple(Mode), True
     _is_reentrant = False
     """Of a function that this adapter has run."""
 
@@ -109,7 +109,7 @@ class PyTorch(Taped):
     def release_memory(self) -> None:
         torch.cuda.empty_cache()
 
-    def survives_fork(self, kind: Kind) -> bool:
+    def is_on_host(self, kind: Kind) -> bool:
         return bool(kind.device.type == "cpu")
 
     def gradients_kept(self, members: Iterable[Tensor]) -> AbstractContextManager[Any]:

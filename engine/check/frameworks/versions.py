@@ -5,6 +5,7 @@ library. Differences that one mechanism spans need no entry. For those:
 
 - From PyTorch 2.14, `Function.apply` is compiled, and no Python runs between it and `forward`.
 - JAX 0.8 takes a key's `impl`, and only later ones its `dtype` too.
+- Paddle 3.2 cannot be told which device's generator to set.
 """
 
 from operator import attrgetter
@@ -35,6 +36,11 @@ def storage_users(torch: ModuleType, tensor: Any) -> int:
     """How many hold a tensor's storage. CPU builds of PyTorch 2.7 do not tell, and give 0."""
     count = getattr(torch._C, "_storage_Use_Count", None)
     return count(tensor.untyped_storage()._cdata) if count else 0
+
+
+def can_interpret(triton: ModuleType) -> bool:
+    """Its interpreter is laid out as we know it from 3.8 on."""
+    return tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 8)
 
 
 def unsupported(package: ModuleType, why: str) -> str:

@@ -1,7 +1,7 @@
 """Checking one call of a function, in each mode that was asked for."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,6 +11,8 @@ from ....kernels.arrays import module_of
 from ....kernels.errors import InputError, located, printable, require, user_code
 from ..options import Options, UserFunction
 from ..patching import warnings_ignored
+from ..replay.base import Uninterpretable
+from ..replay.kernels import each_configuration, kernels_on_the_cpu, launches_remembered
 from ..report import Mode, Report, Verdict
 from . import trees
 from .batched import check_batched
@@ -36,10 +38,25 @@ class FunctionCheck:
     options: Options
 
     def run(self, inputs: Any) -> Report:
-        with self.prepared(inputs) as function:
-            if function is None:
-                return replace(Report.of([]), unchecked=self._skipped_modes())
-            return self.report_on(function)
+        try:
+            with self.prepared(inputs) as function:
+                if function is None:
+                    return replace(Report.of([]), unchecked=self._skipped_modes())
+                return self.report_on(function)
+        except Uninterpretable as why:
+            return Report(Verdict.INCONCLUSIVE, (), str(why))
+
+    def run_configurations(self, inputs: Any) -> Report:
+        """With each configuration of its autotuned kernels, up to the first that fails."""
+        reports = []
+        with closing(each_configuration()) as configurations:
+            for chosen in configurations:
+                report = self.run(inputs)
+                named = "; ".join(f"{kernel} with {values}" for kernel, values in chosen.items())
+                reports.append(replace(report, configuration=printable(named)))
+                if report.verdict == Verdict.FAIL:
+                    return reports[-1]
+        return next((report for report in reports if not report), reports[0])
 
     @contextmanager
     def prepared(self, inputs: Any) -> Iterator[Function | None]:
@@ -67,6 +84,8 @@ class FunctionCheck:
                 device.current(),
                 np.errstate(all="ignore"),
                 warnings_ignored(),
+                kernels_on_the_cpu(),
+                launches_remembered(),
                 signature.adapter.gradients_kept(members),
             ):
                 yield Function(self.forward, self.backward, signature, wrt, restore)
@@ -103,7 +122,10 @@ class FunctionCheck:
         return positional
 
     def report_on(self, function: Function) -> Report:
-        inquiry = Inquiry(function, self._reference(function), self.seed, self.options)
+        return self.answer(Inquiry.of(function, self._reference(function), self.seed, self.options))
+
+    def answer(self, inquiry: Inquiry) -> Report:
+        function = inquiry.function
         parts, lacked = [], []
         for mode in self.options.asked_modes:
             try:
@@ -118,7 +140,7 @@ class FunctionCheck:
             whole = replace(whole, verdict=Verdict.INCONCLUSIVE, reason=doubts[0])
         left_out = (what for part in parts for what in part.unchecked)
         unchecked = *_left_out(function), *left_out, *lacked, *self._skipped_modes()
-        return replace(whole, unchecked=unchecked)
+        return replace(whole, unchecked=unchecked, unreplayed=inquiry.without_a_replay)
 
     def _skipped_modes(self) -> tuple[str, ...]:
         return tuple(m.topic for m in _LISTED_IF_SKIPPED if m not in self.options.asked_modes)

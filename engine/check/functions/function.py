@@ -256,6 +256,20 @@ class Function:
                 gradients[k] = self.gradient(k, gradient)
         return gradients
 
+    def trace(
+        self, tensors: list[Tensor], dys: list[Tensor], between: Callable[[list[Tensor]], object]
+    ) -> list[Tensor | None]:
+        """One forward and one backward, in the framework's own terms, for a record of them."""
+        if self._backward is None:
+            taped = self._taped(self.wrt)
+            outputs, pullback = self.adapter.differentiate(self.call, tensors, taped, False)
+            between(outputs)
+            gradients = dict(zip(taped, pullback(dys)))
+        else:
+            between(self.call(list(map(self.adapter.copy, tensors))))  # which it may overwrite
+            gradients = self._returned(self._backward, tensors, self.wrt, dys)
+        return list(map(gradients.get, self.wrt))
+
     def _written(
         self,
         backward: Callable[..., Any],
@@ -263,6 +277,19 @@ class Function:
         wrt: Sequence[int],
         dys: Sequence[Tensor],
     ) -> Gradients:
+        gradients: Gradients = [None] * len(tensors)
+        for k, tensor in self._returned(backward, tensors, wrt, dys).items():
+            gradients[k] = self.gradient(k, tensor)
+            require_on(self._device, {f"the gradient of {self.names[k]}": gradients[k]})
+        return gradients
+
+    def _returned(
+        self,
+        backward: Callable[..., Any],
+        tensors: Sequence[Tensor],
+        wrt: Sequence[int],
+        dys: Sequence[Tensor],
+    ) -> dict[int, Tensor | None]:
         args, kwargs = self.signature.arguments(tensors)
         paths = [path for k, path in enumerate(self._outputs) if k in self.kept]
         nested = trees.replaced(self._skeleton, dict(zip(paths, dys)))
@@ -273,12 +300,10 @@ class Function:
             f"(None for an integer input), but returned {len(result)}",
         )
         found = self._tensors_in([result])  # the paths are now those of the arguments
-        gradients: Gradients = [None] * len(tensors)
-        for k in wrt:  # the others may be anything
-            if parts := [found[path] for path in self.signature.leaves[k].paths if path in found]:
-                gradients[k] = self.gradient(k, sum(parts[1:], parts[0]))
-                require_on(self._device, {f"the gradient of {self.names[k]}": gradients[k]})
-        return gradients
+        leaves = self.signature.leaves
+        # Those that are not wanted may be anything.
+        each = {k: [found[path] for path in leaves[k].paths if path in found] for k in wrt}
+        return {k: sum(parts[1:], parts[0]) for k, parts in each.items() if parts}
 
 
 @contextmanager

@@ -12,9 +12,12 @@ from ....kernels.errors import UserCodeError, is_ours, printable
 from ..frameworks.plain import Adapter
 from ..options import Options
 from ..pair import results_of
+from ..precision import DOUBLE
+from ..replay.base import Opaque, Unreplayable
 from ..report import InputReport
 from ..weights import random_dys
 from .function import Function
+from .replayed import Replayed
 
 _COMPLEX = {"float32": "complex64", "float64": "complex128"}
 
@@ -25,6 +28,44 @@ class Inquiry:
     reference: Function | None
     seed: int
     options: Options
+    replayed: Replayed | None = None
+    unreplayed: Unreplayable | None = None
+    """Why there is no replay, where the framework has them."""
+
+    @classmethod
+    def of(
+        cls, function: Function, reference: Function | None, seed: int, options: Options
+    ) -> "Inquiry":
+        """With a replay if there can be one, which also shows whether float64 is safe to pass."""
+        inquiry = cls(function, reference, seed, options)
+        if not function.adapter.can_replay:
+            return inquiry
+        try:
+            inquiry = replace(inquiry, replayed=Replayed(function, seed, options))
+        except Unreplayable as why:
+            inquiry = replace(inquiry, unreplayed=why)
+        except MemoryError:
+            inquiry = replace(inquiry, unreplayed=Opaque("a record of it does not fit in memory"))
+        except UserCodeError:  # the check says so, unless it asks for no backward
+            pass
+        has_kernels = inquiry.replayed and inquiry.replayed.replay.has_kernels
+        if options.widen is None and (has_kernels or isinstance(inquiry.unreplayed, Opaque)):
+            return replace(inquiry, options=replace(options, widen=False))
+        return inquiry
+
+    @property
+    def is_narrow_only(self) -> bool:
+        """Whether finite differences never get to run it in float64."""
+        function = self.function
+        is_kept_narrow = self.options.widen is False or function.carried is not None
+        return is_kept_narrow and function.precision != DOUBLE
+
+    @property
+    def without_a_replay(self) -> str:
+        if not self.unreplayed or self.reference or self.function.precision == DOUBLE:
+            return ""
+        how = f" in {self.function.precision.name} alone" * self.is_narrow_only
+        return f"checked by finite differences{how}, with no replay: {self.unreplayed}"
 
 
 class Lacking(Exception):

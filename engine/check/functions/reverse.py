@@ -2,17 +2,20 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 from ....kernels.arrays import Array
 from ..closeness import Results
 from ..frameworks.layout import conjugated
 from ..numeric.method import check_arrays
 from ..numeric.subject import Backward
+from ..replay.base import Uninterpretable
 from ..report import Contract, Diagnosis, InputReport, Report, Verdict
 from .function import Function
 from .function_contracts import FunctionContracts
 from .modes import Inquiry, placed
 from .reference import Comparison
+from .replayed import ZERO_WOULD_PASS
 
 CONJUGATE = "a conjugate is missing or extra, as in another framework's convention"
 NO_ROOM = "the formula passes, but its contracts ran out of memory"
@@ -21,15 +24,22 @@ NO_ROOM = "the formula passes, but its contracts ran out of memory"
 def check_reverse(inquiry: Inquiry) -> Report:
     function, reference, options = inquiry.function, inquiry.reference, inquiry.options
     contracts, unchecked = list[Contract](), list[str]()
-    comparison = reference and Comparison(function, reference, inquiry.seed)
+    comparison, replayed = (
+        reference and Comparison(function, reference, inquiry.seed),
+        inquiry.replayed,
+    )
     if comparison:
         contracts.append(comparison.forward())
     if comparison and comparison.gradients:
         reports = comparison.reports(options)
+        if replayed and (sharper := replayed.against(comparison.reference, reports)):
+            reports = sharper
+            contracts = [replace(contracts[0], problem="")] if replayed.has_tf32 else contracts
     else:
-        reports = _with_outputs_off_the_tape(inquiry, by_differences(inquiry))
+        reports = _with_outputs_off_the_tape(inquiry, _without_a_reference(inquiry))
         unchecked += ["gradients against the reference"] if comparison else []
     reports = [_if_unreached(function, k, report) for k, report in zip(function.wrt, reports)]
+    contracts += replayed.contracts() if replayed and options.contracts else ()
 
     verdicts = {report.verdict for report in reports}
     # Where nothing passed, forward may be random, which would break every contract.
@@ -50,25 +60,48 @@ def check_reverse(inquiry: Inquiry) -> Report:
 
 
 def first_failure(inquiry: Inquiry) -> Report | None:
-    """From moving all inputs together, in a number of calls that does not grow with theirs."""
+    """In a number of calls that does not grow with that of the inputs."""
     function = inquiry.function
-    row = _differences(inquiry, function.backward, function.wrt, joint=True)[0]
+    row = inquiry.replayed.first_mistake() if inquiry.replayed else None
+    row = row or _differences(inquiry, function.backward, function.wrt, joint=True)[0]
     if not (row.verdict == Verdict.FAIL and row.witness):
         return None
     report = Report.of([placed(function, row.witness.input, row)], function.calls)
     return replace(report, unchecked=("each other input on its own", "contracts"))
 
 
-def by_differences(inquiry: Inquiry) -> list[InputReport]:
+def by_differences(inquiry: Inquiry, wrt: Sequence[int] = ()) -> list[InputReport]:
     function = inquiry.function
-    reports = _differences(inquiry, function.backward, function.wrt)
-    return [_if_conjugated(inquiry, k, report) for k, report in zip(function.wrt, reports)]
+    reports = _differences(inquiry, function.backward, wrt or function.wrt)
+    return [_if_conjugated(inquiry, k, row) for k, row in zip(wrt or function.wrt, reports)]
+
+
+def _without_a_reference(inquiry: Inquiry) -> list[InputReport]:
+    if inquiry.replayed:
+        return inquiry.replayed.rows(partial(by_differences, inquiry))
+    return [
+        _unreplayed(inquiry, k, row)
+        for k, row in zip(inquiry.function.wrt, by_differences(inquiry))
+    ]
+
+
+def _unreplayed(inquiry: Inquiry, k: int, row: InputReport) -> InputReport:
+    function, why = inquiry.function, inquiry.unreplayed
+    if row.verdict != Verdict.PASS or not why:
+        return row
+    if isinstance(why, Uninterpretable):
+        return replace(row, verdict=Verdict.INCONCLUSIVE, reason=str(why))
+    is_blind = inquiry.is_narrow_only and not row.resolution and function.inputs[k].size
+    if is_blind and k not in function.unreached:
+        return replace(row, verdict=Verdict.INCONCLUSIVE, reason=ZERO_WOULD_PASS)
+    return row
 
 
 def _differences(
     inquiry: Inquiry, backward: Backward, wrt: Sequence[int], joint: bool = False
 ) -> Sequence[InputReport]:
-    function = inquiry.function
+    function, replayed = inquiry.function, inquiry.replayed
+    is_replayed = replayed and replayed.function is function and backward == function.backward
     return check_arrays(
         function.forward,
         function.inputs,
@@ -79,6 +112,7 @@ def _differences(
         wrt=wrt,
         precision=function.carried,
         joint=joint,
+        wide=(replayed.wide.forward, replayed.wide.backward) if replayed and is_replayed else None,
     ).inputs
 
 

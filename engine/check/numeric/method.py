@@ -42,6 +42,7 @@ def check_arrays(
     wrt: Sequence[int] | None = None,
     precision: Precision | None = None,
     joint: bool = False,
+    wide: tuple[Forward, Backward] | None = None,
 ) -> Report:
     """Check two functions that take arrays and return lists of arrays.
 
@@ -52,20 +53,24 @@ def check_arrays(
         functions round what they get.
     joint: move all inputs together, at a slightly jittered point, so that the number of calls
         does not grow with theirs. The report has one entry: all inputs, or the one found wrong.
+    wide: the same two functions for float64, if they are not to be handed that themselves.
     """
     names = names or [f"input {position}" for position in range(len(inputs))]
     wrt = [k for k in (range(len(inputs)) if wrt is None else wrt) if is_float(inputs[k])]
     if not wrt:
         return Report.of([])
     subject, options = Subject(forward, backward), options or Options()
+    in_float64 = Subject(*wide) if wide else None if options.widen is False else subject
     # Probes leave domains and overflow by design.
     with np.errstate(all="ignore"), warnings_ignored():
         point = Point.at(subject, inputs, seed, precision)
-        reports = _reports(Judge(point, names, wrt, seed, options, point.precision), joint)
+        reports = _reports(
+            Judge(point, names, wrt, seed, options, point.precision), joint, in_float64
+        )
     return Report.of(map(options.applied_to, reports), subject.calls)
 
 
-def _reports(given: Judge, joint: bool) -> list[InputReport]:
+def _reports(given: Judge, joint: bool, in_float64: Subject | None) -> list[InputReport]:
     point, positions = given.point, given.wrt
     known = {k: report for k in positions if (report := given.malformed(k))}
     if joint and known:
@@ -73,7 +78,7 @@ def _reports(given: Judge, joint: bool) -> list[InputReport]:
     pending = [k for k in positions if k not in known and point.inputs[k].size]
     if not (obstacle := _obstacle(point, pending)):
         given = replace(given, wrt=pending)
-        wide = _widened(given)
+        wide = _widened(given, in_float64) if in_float64 else None
         if joint:
             found = {pending[0]: _in_both_types(given, wide, pending, joint).report}
         else:
@@ -122,13 +127,13 @@ def _gives_the_same(point: Point, y: Array | None) -> bool:
     return y is not None and Difference(y, point.y).relative <= limit
 
 
-def _widened(given: Judge) -> Judge | None:
+def _widened(given: Judge, subject: Subject) -> Judge | None:
     """The same function in float64, if it is narrower, runs there, and is the same there."""
     point = given.point
     is_narrow = Precision.coarsest(point.inputs).eps > DOUBLE.eps
-    if given.options.widen and is_narrow and not point.carried:
+    if is_narrow and not point.carried:
         with suppress(UserCodeError, InputError, MemoryError):
-            there = Point.at(point.subject, widened(point.inputs), point.dy, None)
+            there = Point.at(subject, widened(point.inputs), point.dy, None)
             y = point.flat(there.outputs)
             if there.precision == DOUBLE and _gives_the_same(point, y):
                 wide = replace(given, point=replace(there, y=y, left_out=point.left_out))

@@ -29,11 +29,11 @@ class ModelCheck(FunctionCheck):
         parameters = sum(function.signature.leaves[k].lent for k in function.wrt)
         is_model = parameters > LAYER_PARAMETERS or len(function.wrt) > MOST_ROWS
         culprits = self._culprits(function) if is_model else ()
-        if culprits and Mode.REVERSE in self.options.asked_modes:
-            inquiry = Inquiry(function, None, self.seed, self.options)
-            if (failure := first_failure(inquiry)) is not None:
-                return replace(failure, culprits=culprits)
-        report = super().report_on(function)
+        inquiry = Inquiry.of(function, None, self.seed, self.options)
+        is_suspect = culprits and Mode.REVERSE in self.options.asked_modes
+        if is_suspect and (failure := first_failure(inquiry)) is not None:
+            return replace(failure, culprits=culprits)
+        report = self.answer(inquiry)
         if not any(row.verdict == Verdict.FAIL for row in report.inputs):
             return report
         return replace(report, culprits=culprits if is_model else self._culprits(function))

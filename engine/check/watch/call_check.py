@@ -116,7 +116,7 @@ class CallCheck:
             wrt = [leaf.name for leaf in leaves if id(leaf.tensor) in marked]
             wrt += (name_of(path) for path in snapshot.marked if path not in snapshot.tensors)
             reset = partial(_put_back, random.getstate(), np.random.get_state(), options.reset)
-            widen = options.widen and not self.is_gentle
+            widen = False if self.is_gentle else options.widen
             options = replace(options, kwargs=kwargs, wrt=wrt, reset=reset, widen=widen)
             yield _UnlessOffTheTape(function, None, self.seed, options), args
 

@@ -132,7 +132,7 @@ def _other_processes(jobs: Sequence[CallCheck], worker: isolation.Worker) -> lis
         return worker.run(job, among=jobs)
 
     kinds = (x.kind for job in jobs for x in job.snapshot.tensors.values())
-    is_forkable = all(map(adapter.survives_fork, kinds))
+    is_forkable = adapter.survives_fork and all(map(adapter.is_on_host, kinds))
     return [isolation.in_a_fork, in_worker] if is_forkable else [in_worker]
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from ....kernels import errors
 from ..findings import Check, verdict_on
 from ..options import Names, Options, listed
+from ..replay.kernels import kernels_on_the_cpu
 from ..report import Verdict
 from .children import children_followed
 from .hooks import finish_pending_calls, hooked
@@ -82,7 +83,7 @@ def watch(
 @contextmanager
 def recording(recorder: Recorder) -> Iterator[None]:
     """Until the block ends, or the recorder has enough."""
-    with children_followed(recorder), hooked(recorder), suppress(Stop):
+    with children_followed(recorder), kernels_on_the_cpu(), hooked(recorder), suppress(Stop):
         try:
             yield
         finally:

@@ -12,7 +12,7 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
 
 
-@pytest.mark.parametrize("page", ["docs/frameworks.md", "docs/scripts.md"])
+@pytest.mark.parametrize("page", ["docs/frameworks.md", "docs/precision.md", "docs/scripts.md"])
 def test_the_examples_run(page, monkeypatch):
     monkeypatch.chdir(ROOT)
     examples = blocks(page, "python")
@@ -24,10 +24,10 @@ def test_the_example_script_gets_the_rows_that_are_shown(cli, monkeypatch):
     monkeypatch.chdir(ROOT)
     outcome = cli("paddle-gradcheck script docs/examples/train.py")
     assert outcome.status == 1
-    printed = [line.split()[:5] for line in outcome.out.splitlines()]
+    printed = [line.split()[:8] for line in outcome.out.splitlines()]
     for page in "README.md", "docs/scripts.md":
         (shown,) = blocks(page, "text")
-        assert all(line.split()[:5] in printed for line in shown.splitlines())
+        assert all(line.split()[:8] in printed for line in shown.splitlines())
 
 
 @pytest.mark.parametrize(("detached", "status"), [(0, 0), (0.1, 1)])

@@ -326,7 +326,7 @@ def test_a_kernel_that_assumes_a_contiguous_dy(dtype):
         return dy.as_strided(x.shape, x.stride()) * x.cos()
 
     report = gradcheck(custom(torch.sin, backward), [torch.randn(40, 50).to(dtype)])
-    assert broken(report) == ["dy layout"] and "a strided dy" in report.reason
+    assert broken(report) == ["dy layout", "input layout"] and "a strided dy" in report.reason
 
 
 def test_a_kernel_that_fails_only_on_a_broadcast_dy():

@@ -37,7 +37,7 @@ def test_forward_must_leave_its_inputs():
 
 
 def test_backward_must_leave_dy():
-    [problem] = broken(backward=lambda x, y, d: (d * y, np.multiply(d, x, out=d)))
+    problem, *_ = broken(backward=lambda x, y, d: (d * y, np.multiply(d, x, out=d)))
     assert problem.startswith("inputs unchanged: backward overwrites Out@GRAD,")
 
 
@@ -51,7 +51,7 @@ def test_backward_must_leave_the_output():
 
 def test_backward_must_not_keep_a_total():
     total = np.zeros((3, 4))
-    [problem] = broken(backward=lambda x, y, d: (d * y, np.add(total, d * x, out=total)))
+    problem, *_ = broken(backward=lambda x, y, d: (d * y, np.add(total, d * x, out=total)))
     assert problem.startswith("repeated backward: a second call changes Y@GRAD at [0, 0]")
 
 

@@ -152,7 +152,7 @@ def test_what_the_budget_leaves_out_is_said():
 
 @pytest.mark.skipif(not shutil.which("ninja"), reason="it builds an extension")
 def test_a_function_in_cpp_has_a_row(tmp_path):
-    from torch.utils.cpp_extension import load_inline
+    from torch.utils.cpp_extension import load
 
     source = """
     #include <torch/csrc/autograd/custom_function.h>
@@ -164,8 +164,9 @@ def test_a_function_in_cpp_has_a_row(tmp_path):
     };
     TORCH_LIBRARY(covered, m) { m.def("negate", [](at::Tensor x) { return Negate::apply(x); }); }
     """
-    flags = {"is_python_module": False, "no_implicit_headers": True, "extra_cflags": ["-O0"]}
-    load_inline("covered", source, build_directory=str(tmp_path), **flags)
+    (tmp_path / "negate.cpp").write_text(source, encoding="utf-8")
+    flags = {"is_python_module": False, "extra_cflags": ["-O0"], "build_directory": str(tmp_path)}
+    load("covered", [str(tmp_path / "negate.cpp")], **flags)
     with watch() as report:
         torch.ops.covered.negate(sine(leaf(3))).sum().backward()
     assert verdicts(report) == {"Negate": "inconclusive", "Custom": "pass"}
@@ -175,7 +176,7 @@ def test_pytorchs_own_nodes_have_none():
     with watch() as report:
         y = sine(leaf(4, 4)).clone()
         y[1] *= 2
-        torch.jit.trace(torch.nn.GELU(), y.detach())(y).sum().backward()
+        torch.fft.rfft(y.T).abs().sum().backward()
     assert verdicts(report) == {"Custom": "pass"}
 
 

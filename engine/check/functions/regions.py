@@ -1,0 +1,122 @@
+"""Explaining a wrong gradient when the right one is known in every element."""
+
+import itertools
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from ....kernels.arrays import Array
+from ..report import Diagnosis, ErrorMap
+
+CELLS = 16
+LEFT_OVER = 1e-3
+"""A likely mistake is named only if it leaves no more than this share of the error unexplained."""
+MOST_RUNS = 4
+TELLING = 8
+"""Fewer elements than this could all have one sign by chance."""
+
+
+def diagnose(
+    x: Array, given: Array, true: Array, wrong: Array, given_for: Callable[[float], Array]
+) -> Diagnosis:
+    """`given_for` is the gradient under a multiple of dy."""
+    mistake = _mistake(given, true, wrong) or _misuse_of_dy(given, true, given_for)
+    return Diagnosis(float(wrong.mean()), _where(x, wrong), mistake, _error_map(given, true, wrong))
+
+
+def _where(x: Array, wrong: Array) -> str | None:
+    if wrong.size < 2:
+        return None
+    if np.count_nonzero(wrong) == 1:
+        return "only this element"
+    if parts := [part for axis in range(wrong.ndim) if (part := _along(wrong, axis))]:
+        return f"only in {' and '.join(parts)}"
+    for sign, region in {"negative": x < 0, "zero": x == 0, "positive": x > 0}.items():
+        if np.count_nonzero(wrong) >= TELLING and not (region.all() or (wrong & ~region).any()):
+            return f"only where the input is {sign}"
+    return None
+
+
+def _along(wrong: Array, axis: int) -> str:
+    """The indices that hold all the wrong elements, unless they are scattered or nearly all."""
+    hit = wrong.any(tuple(k for k in range(wrong.ndim) if k != axis))
+    indices, length = np.flatnonzero(hit), hit.size
+    chance = (indices.size / length) ** np.count_nonzero(wrong)
+    if chance > 1e-3:  # wrong elements at random would leave as many clean
+        return ""
+    runs = np.split(indices, np.flatnonzero(np.diff(indices) > 1) + 1)
+    steps = set(np.diff(indices).tolist())
+    if len(runs) <= MOST_RUNS:
+        spans = ", ".join(f"{r[0]}:{r[-1] + 1}" if r.size > 1 else str(r[0]) for r in runs)
+    elif len(steps) == 1:
+        spans = f"{indices[0]}:{indices[-1] + 1}:{steps.pop()}"
+    elif indices[-1] - indices[0] < length / 2:
+        spans = f"some of {indices[0]}:{indices[-1] + 1}"
+    else:
+        return ""
+    noun = {1: ["element"], 2: ["row", "column"]}.get(wrong.ndim)
+    plural = indices.size > 1
+    name = (
+        noun[axis] + "s" * plural if noun else f"axis {axis} at {'indices' if plural else 'index'}"
+    )
+    is_tail = len(runs) == 1 and indices[-1] == length - 1 and plural
+    return f"{name} {spans}" + (f" (the last {indices.size:,} of {length:,})" if is_tail else "")
+
+
+def _mistake(given: Array, true: Array, wrong: Array) -> str | None:
+    g, t = given[wrong], true[wrong]
+    error = np.linalg.norm(g - t)
+
+    def explains(guess: Array) -> bool:
+        return bool(np.linalg.norm(g - guess) <= LEFT_OVER * error)
+
+    if explains(0 * t):
+        return "the gradient is left at zero"
+    if explains(-t):
+        return "the sign is flipped"
+    if true.ndim > 1 and explains(true.swapaxes(-1, -2).reshape(true.shape)[wrong]):
+        return "the gradient is transposed"
+    # Any wrong number is some multiple of the right one.
+    if (
+        t.any()
+        and np.ptp(abs(t)) > 0.01 * abs(t).max()
+        and explains((factor := g @ t / (t @ t)) * t)
+    ):
+        digits = min(7, 3 + max(0, round(-math.log10(abs(factor - 1)))))
+        return f"a constant factor: it is {factor:.{digits}g} times the right gradient"
+    return None
+
+
+def _misuse_of_dy(given: Array, true: Array, given_for: Callable[[float], Array]) -> str | None:
+    """A right backward is linear in dy."""
+    twice, error = given_for(2.0), np.linalg.norm(given - true)
+    if np.linalg.norm(twice - given) <= LEFT_OVER * error:
+        return "dy is ignored"
+    if np.linalg.norm(twice - 2 * given) > error / 10:
+        return "the gradient is not proportional to dy: some term leaves it out or misuses it"
+    return None
+
+
+def _error_map(given: Array, true: Array, wrong: Array) -> ErrorMap:
+    columns = true.shape[-1] if true.ndim else 1
+    rows = true.size // columns
+    down = min(rows, max(4, CELLS // columns))
+    row_edges, column_edges = _edges(rows, down), _edges(columns, min(columns, CELLS // down))
+    errors = np.where(wrong, given - true, 0).reshape(rows, columns)
+    sizes = np.maximum(abs(given), abs(true)).reshape(rows, columns)
+
+    def cell(*spans: tuple[int, int]) -> float:
+        block = tuple(slice(*span) for span in spans)
+        error = float(np.linalg.norm(errors[block]))
+        return error and min(1.0, error / float(np.linalg.norm(sizes[block])))
+
+    cells = tuple(
+        tuple(cell(r, c) for c in itertools.pairwise(column_edges))
+        for r in itertools.pairwise(row_edges)
+    )
+    return ErrorMap(cells, row_edges, column_edges)
+
+
+def _edges(length: int, parts: int) -> tuple[int, ...]:
+    return tuple(length * k // parts for k in range(parts + 1))

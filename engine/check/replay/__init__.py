@@ -1,0 +1,1 @@
+"""A function's forward and backward, recorded once and run again in float64."""

@@ -1,0 +1,1 @@
+"""Triton kernels on the CPU, in their own types or in float64, by way of its interpreter."""
