@@ -5,6 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
+FINE_RATE = 2e-5
+"""AdamW's learning rate, as for fine-tuning."""
+
 
 def read_ops(path):
     """Each op as (type, input names, output name, attributes), and the frozen variables."""
@@ -200,3 +203,49 @@ def module_step(path, feed, device, form, compiled=False):
         return dict(zip(parameters, torch.autograd.grad(loss(x, label), [*parameters.values()])))
 
     return step, torch.Tensor.numpy
+
+
+def full_size_module(path, feed, form):
+    """The module that `path` was exported from, and a function that gives its loss."""
+    import torch
+    from full_size_models import build
+
+    module, inputs = build(Path(path).parent.name)[0], list(map(torch.from_numpy, feed.values()))
+    if form == "channels_last":
+        module.to(memory_format=torch.channels_last)
+        inputs = [x.contiguous(memory_format=torch.channels_last) for x in inputs]
+    return module, lambda: module(*inputs)
+
+
+def full_size_step(path, feed, device, form):
+    """A tied weight goes by the name that it has in the file."""
+    import onnx
+    import torch
+
+    module, loss = full_size_module(path, feed, form)
+    stored = {t.name for t in onnx.load(path, load_external_data=False).graph.initializer}
+    named = module.named_parameters(remove_duplicate=False)
+    learnt = {name: x for name, x in named if name in stored and x.requires_grad}
+    assert len(learnt) == sum(x.requires_grad for x in module.parameters())
+
+    def step():
+        return dict(zip(learnt, torch.autograd.grad(loss(), list(learnt.values()))))
+
+    return step, torch.Tensor.numpy
+
+
+def full_size_adamw(path, feed, device, form):
+    """Gives the first three losses in place of gradients."""
+    import torch
+
+    module, loss = full_size_module(path, feed, form)
+    optimizer, losses = torch.optim.AdamW(module.parameters(), FINE_RATE), []
+
+    def step():
+        optimizer.zero_grad()
+        (value := loss()).backward()
+        optimizer.step()
+        losses.append(value.item())
+        return {"losses": losses[:3]}
+
+    return step, np.array

@@ -14,7 +14,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from peers import jax_step, module_step, torch_step
+from peers import FINE_RATE, full_size_adamw, full_size_step, jax_step, module_step, torch_step
 
 
 def our_step(path, feed, device, form):
@@ -38,6 +38,27 @@ def our_step(path, feed, device, form):
     return step, to_host
 
 
+def our_adamw(path, feed, device, form):
+    """As `paddle-run --train` has it. Gives the first three losses in place of gradients."""
+    from paddle_netop.engine.runtime.feed import Fed
+    from paddle_netop.engine.runtime.runner import Settings
+    from paddle_netop.engine.training.objective import Objective
+    from paddle_netop.engine.training.optimizers import Optimizer
+    from paddle_netop.engine.training.sizing import Sizing
+    from paddle_netop.engine.training.trainer import Trainer
+
+    settings = Settings(kernels="fast")
+    sizing = Sizing(path, {k: Fed(v) for k, v in feed.items()}, settings, Objective("loss", None))
+    trainer, losses = Trainer(sizing, settings, Optimizer.of("adamw", FINE_RATE, 0, None)), []
+    trainer.validate(trainer.data)
+
+    def step():
+        losses.extend(trainer.epoch(len(losses) + 1))
+        return {"losses": losses[:3]}
+
+    return step, np.array
+
+
 def resident_bytes(field):
     return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
 
@@ -52,13 +73,16 @@ def reset_peak():
 
 def serve(runner, form, net, feed, device, gradients):
     builders = {"ours": our_step, "torch": torch_step, "jax": jax_step, "eager": module_step}
+    builders |= {"module": full_size_step, "ours-adamw": our_adamw, "module-adamw": full_size_adamw}
     build = builders.get(runner) or partial(module_step, compiled=True)
     build(net, dict(np.load(feed)), device, form)[0]()  # loads every library and kernel
     baseline = reset_peak()
 
     step, to_numpy = build(net, dict(np.load(feed)), device, form)
-    for _ in range(5):
-        step()
+    enough = time.perf_counter() + 3
+    for count in range(5):
+        if count < 2 or time.perf_counter() < enough:
+            step()
     print("ready", flush=True)
     for seconds in sys.stdin:
         step()  # the others' turns have emptied the caches
