@@ -19,6 +19,7 @@ from ..engine.check.operators.fitting import requested_cases
 from ..engine.check.operators.network import NetCheck
 from ..engine.check.operators.operator import Plan
 from ..engine.check.options import Options
+from ..engine.check.replay.kernels import kernels_on_the_cpu
 from ..engine.io.feedfile import read_feeds
 from ..engine.io.files import require_writable_folder
 from ..engine.io.jsonfile import parse_json
@@ -257,7 +258,7 @@ def fn_command(
     gradient for each input. For PyTorch, JAX or Paddle tensors, the framework's own backward is
     checked. Globals such as `wrt`, `kwargs` and `reference` are passed on as options.
     """
-    with located(file):
+    with located(file), kernels_on_the_cpu():
         defined: dict[str, Any] = registry.run_python_file(file)
         for name in ("forward", "inputs"):
             require(name in defined, f"does not define {name!r}")

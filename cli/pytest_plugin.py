@@ -48,9 +48,11 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     if config.getoption(f"--{_NAME}"):
         from ..engine.check.patching import taken_over
+        from ..engine.check.replay.kernels import kernels_on_the_cpu
 
         config.pluginmanager.register(run := _Run(), f"{_NAME}-run")
         config.add_cleanup((stack := ExitStack()).close)
+        stack.enter_context(kernels_on_the_cpu())
         for module, name, suite in _CHECKERS:
             stack.enter_context(taken_over(module, name, partial(run.answer, suite)))
 

@@ -27,7 +27,7 @@ def gradcheck(
     accept: float | None = None,
     reference: Reference | None = None,
     reset: Callable[[], object] | None = None,
-    widen: bool | None = None,
+    widen: bool = True,
     contracts: bool = True,
     overwrites_dy: bool | None = None,
     sweep: Sweep | None = None,
@@ -47,7 +47,7 @@ def gradcheck(
         arrays, its forward and backward as a pair.
     reset: puts other state back, before each call and at the end.
     widen: whether a narrower function may itself be handed float64, where it cannot be replayed.
-        By default it may, unless it runs native code under PyTorch or JAX.
+        Native code under PyTorch or JAX never is.
     contracts: whether to try other layouts of dy, subsets of the gradients and a second backward.
     overwrites_dy: whether backward may. By default an explicit one may, and a framework's not.
     sweep: how many sizes to draw, or a list of sizes. `inputs` is then a function of sizes. Each
@@ -81,8 +81,10 @@ def gradcheck(
         )
     if sweep is None:
         return check.run(inputs)
-    errors.require("triton" in sys.modules, "a sweep needs inputs to be a function of sizes")
-    return check.run_configurations(inputs)
+    report = check.run_configurations(inputs) if "triton" in sys.modules else None
+    if report is None or not report.configuration:
+        raise InputError("a sweep needs inputs to be a function of sizes, or an autotuned kernel")
+    return report
 
 
 def _signature_of(

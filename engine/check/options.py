@@ -42,7 +42,7 @@ class Options:
     accept: float | None = None
     reference: Reference | None = None
     reset: Callable[[], object] | None = None
-    widen: bool | None = None
+    widen: bool = True
     contracts: bool = True
     overwrites_dy: bool | None = None
     sweep: Sweep | None = None

@@ -20,12 +20,14 @@ class Usage:
     """Whether its backward has."""
     weighted: set[int] = field(default_factory=set)
     """The output tensors that have got a dy."""
+    dy_subsets: set[tuple[int, ...]] = field(default_factory=set)
+    """Those that have got one in the same backward."""
     dy_layouts: set[Layout] = field(default_factory=set)
     """Other than the dense one."""
     repeats: bool = False
     """Whether the backward of one call has run twice."""
     shares_dy: bool = False
-    """Whether it has got a dy that something else still held."""
+    """Whether it has overwritten a dy that something else still held."""
 
 
 def layout_of(shape: Sequence[int], strides: Sequence[int]) -> Layout:

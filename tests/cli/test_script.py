@@ -8,7 +8,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
-from support import ROOT
+from support import DATA, ROOT
 
 SCRIPTS = ROOT / "tests" / "scripts"
 FUNCTIONS = {
@@ -186,3 +186,20 @@ def test_the_scripts_own_threads_are_awaited_and_a_pools_are_not(cli, ending):
         "threading.Thread(target=lambda: (time.sleep(0.2), step(2.0))).start()\n" + ending
     )
     assert verdicts(cli("paddle-gradcheck script train.py --json")) == {"Sine": "fail"}
+
+
+@frameworks
+def test_a_call_that_the_first_release_saved_still_fails(cli):
+    write(f"{SINE}step()\n")  # the file has the slip, of 1.5
+    outcome = cli("paddle-gradcheck script train.py --json --replay", DATA / "saved_call.npz")
+    assert "1.5 times" in outcome.json["checks"][0]["cause"]
+
+
+@frameworks
+def test_a_version_whose_hooks_fail_stops_the_script(cli, monkeypatch):
+    from paddle_netop.engine.check.watch import pytorch
+
+    monkeypatch.setattr(pytorch, "are_working", lambda: False)
+    write("print('ran')\n")
+    outcome = cli("paddle-gradcheck script train.py")
+    assert outcome.status == 2 and "cannot be watched" in outcome.err and "ran" not in outcome.out

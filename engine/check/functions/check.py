@@ -11,7 +11,7 @@ from ....kernels.arrays import module_of
 from ....kernels.errors import InputError, located, printable, require, user_code
 from ..options import Options, UserFunction
 from ..patching import warnings_ignored
-from ..replay.base import Uninterpretable
+from ..replay.base import Uninterpretable, Unreplayable
 from ..replay.kernels import each_configuration, kernels_on_the_cpu, launches_remembered
 from ..report import Mode, Report, Verdict
 from . import trees
@@ -125,6 +125,14 @@ class FunctionCheck:
         return self.answer(Inquiry.of(function, self._reference(function), self.seed, self.options))
 
     def answer(self, inquiry: Inquiry) -> Report:
+        try:
+            return self._answer(inquiry)
+        except Unreplayable as why:  # as under a dy for which backward would take another branch
+            if not inquiry.replayed:
+                raise
+            return self._answer(inquiry.without_replay(why))
+
+    def _answer(self, inquiry: Inquiry) -> Report:
         function = inquiry.function
         parts, lacked = [], []
         for mode in self.options.asked_modes:
@@ -140,7 +148,7 @@ class FunctionCheck:
             whole = replace(whole, verdict=Verdict.INCONCLUSIVE, reason=doubts[0])
         left_out = (what for part in parts for what in part.unchecked)
         unchecked = *_left_out(function), *left_out, *lacked, *self._skipped_modes()
-        return replace(whole, unchecked=unchecked, unreplayed=inquiry.without_a_replay)
+        return replace(whole, unchecked=unchecked, unreplayed=inquiry.fallback)
 
     def _skipped_modes(self) -> tuple[str, ...]:
         return tuple(m.topic for m in _LISTED_IF_SKIPPED if m not in self.options.asked_modes)

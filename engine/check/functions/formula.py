@@ -27,8 +27,8 @@ FLOOR = 4e-6
 """Less than this share of an element, plus a typical one, is a constant typed to six digits."""
 MOST_ROUNDING = 0.1
 """Beyond this, a right formula is of little use, and the replay may not be what ran."""
-NUDGES = 3
-"""How many times the narrow constants are moved, to learn what their rounding can explain."""
+NUDGES = 1, 2, 4
+"""Any two of eight narrow constants move in opposite ways under one of these."""
 SHORT, LONG = 1e-6, 1e-2
 """Steps, relative to an element. The long one is for a forward that is a fine staircase."""
 SUSPECTS = 4
@@ -93,16 +93,17 @@ class Formula:
         return None
 
     def gaps(self, j: int) -> Gaps | None:
-        """None where a gradient is not finite, which is no matter of more or less."""
+        """None where the formula is not finite, as at an infinite slope."""
         known = is_ordinary(self.inputs[j])
         shipped, formula = (
             np.where(known, run.gradients[j], 0) for run in (self.shipped, self.run)
         )
-        if not (formula.size and np.isfinite(shipped).all() and np.isfinite(formula).all()):
+        if not (formula.size and np.isfinite(formula).all()):
             return None
         rounding = self._least(lambda run: _gap(shipped, np.where(known, run.gradients[j], 0)))
         negligible = NOTHING * self._natural_size(j)
-        gaps = Gaps(shipped, formula, rounding, is_zero=_length(formula) <= negligible)
+        is_zero = _length(formula) <= negligible and bool(np.isfinite(shipped).all())
+        gaps = Gaps(shipped, formula, rounding, is_zero)
         if self.true is None or not np.isfinite(true := np.where(known, self.true[j], 0)).all():
             return gaps
         allowed = self._allowance(j, true) + negligible / math.sqrt(true.size)
@@ -150,11 +151,20 @@ class Formula:
         return _gap(rounded, self.run.gradients[j])
 
     def _least(self, gap: Callable[[Run], float]) -> float:
-        """An index that fell otherwise in float64, as among ties, is no fault of the arithmetic."""
+        """An index that fell otherwise in float64, as among ties, is no fault of the arithmetic.
+
+        Only the forward's are excused: one that backward got wrong by rounding is a fault.
+        """
         if (found := gap(self.run)) > self.replay.precision.eps and self.replay.has_decisions:
             with suppress(Unreplayable):
-                return min(found, gap(self._in_manner(Manner(keeps_decisions=True))))
+                return min(found, gap(self._as_decided))
         return found
+
+    @cached_property
+    def _as_decided(self) -> Run:
+        manner = Manner(keeps_decisions=True)
+        true = self.replay.derivative(self.inputs, self.dys, manner)
+        return Run(self.replay.run(self.inputs, None, manner).outputs, true)
 
     def _run_in(self, manner: Manner) -> Run:
         return self.replay.run(self.inputs, self.dys, manner)
@@ -175,12 +185,12 @@ class Formula:
     def _allowance(self, j: int, true: Array) -> Array:
         """Forward and backward may round different constants, such as c and 3c, apart."""
         allowed = floor_for(true)
-        if self.replay.has_narrow_constants and self.true:
+        if self.replay.narrow_constants and self.true:
             here = self.run.gradients[j] - self.true[j]
-            nudged = (self._nudged(Manner(nudge=seed + 1)) for seed in range(NUDGES))
+            nudged = (self._nudged(Manner(nudge=bit)) for bit in NUDGES)
             moves = np.nan_to_num([abs(formula[j] - other[j] - here) for formula, other in nudged])
             moved = moves.max(0)
-            allowed += 2 * (moved + _length(moved) / math.sqrt(moved.size))
+            allowed += moved + _length(moved) / math.sqrt(moved.size) / 2
         return allowed
 
     def _confirmed(self, j: int, gaps: Gaps, true: Array, wrong: Array) -> Gaps:

@@ -1,6 +1,6 @@
 """The contracts that only a function can break, and which of the common ones apply to it."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 
@@ -24,8 +24,12 @@ _WARNINGS = "finite gradient", "inputs unchanged", "input layout", "partial dy"
 
 
 class FunctionContracts(Contracts[Function]):
-    def __init__(self, function: Function, seed: int, options: Options) -> None:
+    def __init__(
+        self, function: Function, seed: int, options: Options, zeros: Collection[int] = ()
+    ) -> None:
+        """`zeros` are the inputs whose true gradient is zero, which leaves only rounding."""
         super().__init__(function, function.inputs, seed)
+        self.zeros = zeros
         declared = options.overwrites_dy
         self.may_overwrite_dy = not function.is_automatic if declared is None else declared
         self.eps, self.usage = function.eps, options.usage
@@ -58,8 +62,10 @@ class FunctionContracts(Contracts[Function]):
             "repeated backward": usage.repeats,
             "dy unchanged": usage.shares_dy,
             "wanted subsets": False,  # each that a script does want is a call with its own check
+            "input layout": False,  # likewise
+            "inputs unchanged": False,  # whether the script reads them again cannot be seen
         }
-        return name in _WARNINGS or not is_met.get(name, True)
+        return not is_met.get(name, True)
 
     def causes(self, options: Options) -> list[Contract]:
         """The broken ones that can explain a gradient which did not pass."""
@@ -178,8 +184,18 @@ class FunctionContracts(Contracts[Function]):
 
     def partial_dy(self) -> str:
         """An output that no loss uses gets None for its dy, and not zeros."""
+        subsets = [*proper_subsets(range(len(self.dys))), ()]
+        if not self.usage:
+            return self._change_with_only(subsets)
+        kept, given = self.pair.kept, self.usage.dy_subsets
+        met = [s for s in subsets if tuple(kept[j] for j in s) in given]
+        return self._change_with_only(met) or Mild(
+            breach_of(partial(self._change_with_only, subsets))
+        )
+
+    def _change_with_only(self, subsets: Sequence[Sequence[int]]) -> str:
         function, xp = self.pair, module_of(self.outputs[0])
-        for subset in (*proper_subsets(range(len(self.dys))), ()):
+        for subset in subsets:
             names = ", ".join(self.output_names[j] for j in subset)
             what = f"a dy for {names} alone" if subset else "a dy of None"
             others = [xp.zeros_like(dy) if j in subset else dy for j, dy in enumerate(self.dys)]
@@ -194,6 +210,11 @@ class FunctionContracts(Contracts[Function]):
             if found := self.change(given, expected):
                 return f"{what} changes {found}"
         return ""
+
+    def change(self, given: Results, expected: Results) -> str:
+        return super().change(
+            given, only(expected, [k for k in self.pair.wrt if k not in self.zeros])
+        )
 
     def handed(self, view: Array) -> Array:
         # A broadcast dy has no room for a result, and NumPy makes even a dense one read-only.

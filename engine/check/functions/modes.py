@@ -14,7 +14,7 @@ from ..options import Options
 from ..pair import results_of
 from ..precision import DOUBLE
 from ..replay.base import Opaque, Unreplayable
-from ..report import InputReport
+from ..report import InputReport, Mode
 from ..weights import random_dys
 from .function import Function
 from .replayed import Replayed
@@ -38,30 +38,35 @@ class Inquiry:
     ) -> "Inquiry":
         """With a replay if there can be one, which also shows whether float64 is safe to pass."""
         inquiry = cls(function, reference, seed, options)
-        if not function.adapter.can_replay:
+        is_needed = Mode.REVERSE in options.asked_modes or function.precision != DOUBLE
+        if not (is_needed and function.adapter.can_replay):
             return inquiry
         try:
-            inquiry = replace(inquiry, replayed=Replayed(function, seed, options))
+            inquiry = replace(inquiry, replayed=(replayed := Replayed(function, seed, options)))
         except Unreplayable as why:
-            inquiry = replace(inquiry, unreplayed=why)
+            return inquiry.without_replay(why)
         except MemoryError:
-            inquiry = replace(inquiry, unreplayed=Opaque("a record of it does not fit in memory"))
+            return inquiry.without_replay(Opaque("a record of it does not fit in memory"))
         except UserCodeError:  # the check says so, unless it asks for no backward
-            pass
-        has_kernels = inquiry.replayed and inquiry.replayed.replay.has_kernels
-        if options.widen is None and (has_kernels or isinstance(inquiry.unreplayed, Opaque)):
-            return replace(inquiry, options=replace(options, widen=False))
-        return inquiry
+            return inquiry
+        return inquiry._kept_narrow() if replayed.replay.has_kernels else inquiry
+
+    def without_replay(self, why: Unreplayable) -> "Inquiry":
+        inquiry = replace(self, replayed=None, unreplayed=why)
+        return inquiry._kept_narrow() if isinstance(why, Opaque) else inquiry
+
+    def _kept_narrow(self) -> "Inquiry":
+        return replace(self, options=replace(self.options, widen=False))
 
     @property
     def is_narrow_only(self) -> bool:
         """Whether finite differences never get to run it in float64."""
         function = self.function
-        is_kept_narrow = self.options.widen is False or function.carried is not None
+        is_kept_narrow = not self.options.widen or function.carried is not None
         return is_kept_narrow and function.precision != DOUBLE
 
     @property
-    def without_a_replay(self) -> str:
+    def fallback(self) -> str:
         if not self.unreplayed or self.reference or self.function.precision == DOUBLE:
             return ""
         how = f" in {self.function.precision.name} alone" * self.is_narrow_only

@@ -100,8 +100,10 @@ def _uncompiled() -> AbstractContextManager[Any]:
 
 
 def _leaning(dys: Sequence[Array], seed: int) -> list[Array]:
+    """A loss gets a negative one, which a backward that expects 1 is least ready for."""
     rng = np.random.default_rng([seed, 0x1E])
-    signs = (np.where(rng.random(dy.shape) < POSITIVE, 1, -1).astype(dy.dtype) for dy in dys)
+    ups = (rng.random(dy.shape) < POSITIVE * (dy.size > 1) for dy in dys)
+    signs = (np.where(up, 1, -1).astype(dy.dtype) for up, dy in zip(ups, dys))
     return [module_of(dy).asarray(abs(dy) * module_of(dy).asarray(s)) for dy, s in zip(dys, signs)]
 
 

@@ -21,7 +21,7 @@ def diagnose(
     x: Array, given: Array, true: Array, wrong: Array, given_for: Callable[[float], Array]
 ) -> Diagnosis:
     """`given_for` is the gradient under a multiple of dy."""
-    mistake = _mistake(given, true, wrong) or _misuse_of_dy(given, true, given_for)
+    mistake = _misuse_of_dy(given, true, given_for) or _mistake(given, true, wrong)
     return Diagnosis(float(wrong.mean()), _where(x, wrong), mistake, _error_map(given, true, wrong))
 
 
@@ -33,7 +33,8 @@ def _where(x: Array, wrong: Array) -> str | None:
     if parts := [part for axis in range(wrong.ndim) if (part := _along(wrong, axis))]:
         return f"only in {' and '.join(parts)}"
     for sign, region in {"negative": x < 0, "zero": x == 0, "positive": x > 0}.items():
-        if np.count_nonzero(wrong) >= TELLING and not (region.all() or (wrong & ~region).any()):
+        is_telling = np.count_nonzero(wrong) >= max(TELLING, int(region.sum()) // 2)
+        if is_telling and not (region.all() or (wrong & ~region).any()):
             return f"only where the input is {sign}"
     return None
 
@@ -46,6 +47,8 @@ def _along(wrong: Array, axis: int) -> str:
     if chance > 1e-3:  # wrong elements at random would leave as many clean
         return ""
     runs = np.split(indices, np.flatnonzero(np.diff(indices) > 1) + 1)
+    if len(runs) > 1 and np.count_nonzero(wrong) < 2 * indices.size and wrong.ndim > 1:
+        return ""
     steps = set(np.diff(indices).tolist())
     if len(runs) <= MOST_RUNS:
         spans = ", ".join(f"{r[0]}:{r[-1] + 1}" if r.size > 1 else str(r[0]) for r in runs)
@@ -91,7 +94,7 @@ def _mistake(given: Array, true: Array, wrong: Array) -> str | None:
 def _misuse_of_dy(given: Array, true: Array, given_for: Callable[[float], Array]) -> str | None:
     """A right backward is linear in dy."""
     twice, error = given_for(2.0), np.linalg.norm(given - true)
-    if np.linalg.norm(twice - given) <= LEFT_OVER * error:
+    if given.any() and np.linalg.norm(twice - given) <= LEFT_OVER * error:
         return "dy is ignored"
     if np.linalg.norm(twice - 2 * given) > error / 10:
         return "the gradient is not proportional to dy: some term leaves it out or misuses it"

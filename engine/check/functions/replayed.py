@@ -46,6 +46,10 @@ class Replayed:
     def gaps(self) -> dict[int, Gaps | None]:
         return {k: self.formula.gaps(j) for j, k in enumerate(self.function.wrt)}
 
+    @property
+    def zeros(self) -> list[int]:
+        return [k for k, gaps in self.gaps.items() if gaps and gaps.is_zero and gaps.shipped.any()]
+
     def rows(self, by_differences: Differences) -> list[InputReport]:
         wrt = self.function.wrt
         rows = {k: row for k in wrt if (row := self._alone(k))}
@@ -107,7 +111,7 @@ class Replayed:
     def _in_float64(self, k: int) -> InputReport:
         """The whole method, which knows what to make of kinks and ties, on the replay."""
         function, gaps = self.function, self.gaps[k]
-        constants = self.replay.precision.eps * self.replay.has_narrow_constants
+        constants = self.replay.precision.eps * bool(self.replay.narrow_constants)
         if gaps and gaps.agrees and not gaps.is_zero:
             constants = min(gaps.resolution, 2 * gaps.disagreement)
         accept = max(self.options.accept or 0.0, constants * (constants > FINEST))
@@ -139,7 +143,7 @@ class Replayed:
         return replace(row, resolution=replace(seen, formula=min(gaps.resolution, seen.norm)))
 
     def _against(self, k: int, row: InputReport, true: Array) -> InputReport:
-        if not (gaps := self.gaps[k]) or gaps.is_zero or self.replay.has_narrow_constants:
+        if not (gaps := self.gaps[k]) or gaps.is_zero or self.replay.narrow_constants:
             return row
         row, wrong = replace(row, rounding=gaps.rounding), _beyond_floor(gaps.formula, true)
         if not wrong.any():
@@ -221,7 +225,7 @@ def _resolution(gaps: Gaps, measured: Resolution | None = None) -> Resolution:
     if gaps.agrees or not measured:
         measured = Resolution(gaps.resolution, gaps.resolution, gaps.resolution)
     flat, errors = gaps.formula.reshape(-1), (gaps.shipped - gaps.formula).reshape(-1)
-    bias = min(gaps.rounding, abs(float(errors @ flat / (flat @ flat))))
+    bias = min(gaps.rounding, ratio(abs(float(errors @ flat)), float(flat @ flat)))
     typical = ratio(quantile(errors, 0.9), quantile(flat, 0.5))
     factor, element = measured.factor + bias, measured.element + typical
     return Resolution(factor, element, measured.norm + gaps.rounding, measured.norm)

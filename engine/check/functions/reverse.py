@@ -9,7 +9,7 @@ from ..closeness import Results
 from ..frameworks.layout import conjugated
 from ..numeric.method import check_arrays
 from ..numeric.subject import Backward
-from ..replay.base import Uninterpretable
+from ..replay.base import Uninterpretable, Unreplayable
 from ..report import Contract, Diagnosis, InputReport, Report, Verdict
 from .function import Function
 from .function_contracts import FunctionContracts
@@ -47,7 +47,9 @@ def check_reverse(inquiry: Inquiry) -> Report:
     fits = True
     if options.contracts:
         try:
-            terms = FunctionContracts(function, inquiry.seed, options)
+            terms = FunctionContracts(
+                function, inquiry.seed, options, replayed.zeros if replayed else ()
+            )
             contracts += terms.tried(options) if is_sound else terms.causes(options)
         except MemoryError:
             fits = False
@@ -63,7 +65,10 @@ def first_failure(inquiry: Inquiry) -> Report | None:
     """In a number of calls that does not grow with that of the inputs."""
     function = inquiry.function
     row = inquiry.replayed.first_mistake() if inquiry.replayed else None
-    row = row or _differences(inquiry, function.backward, function.wrt, joint=True)[0]
+    try:
+        row = row or _differences(inquiry, function.backward, function.wrt, joint=True)[0]
+    except Unreplayable:
+        return None
     if not (row.verdict == Verdict.FAIL and row.witness):
         return None
     report = Report.of([placed(function, row.witness.input, row)], function.calls)

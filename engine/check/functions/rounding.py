@@ -1,5 +1,6 @@
 """Rounding beyond what a function's type explains, and the op that it comes from."""
 
+import math
 from collections.abc import Mapping
 from contextlib import suppress
 
@@ -33,18 +34,19 @@ def excess(function: Function, formula: Formula, gaps: Mapping[int, Gaps | None]
     explained = TF32_ROUNDING if has_tf32(function, formula) else explained
     measured = ((each.rounding, k) for k, each in gaps.items() if each and not each.is_zero)
     rounding, k = max(measured, default=(0.0, 0))
-    if rounding <= explained:
+    if not explained < rounding < math.inf:
         return ""
+    j, enough = function.wrt.index(k), max(explained, rounding / 3)
     with suppress(Unreplayable):
-        j, ops = function.wrt.index(k), list(formula.replay.narrow_ops)
-        while ops:
-            halves = filter(None, [ops[: len(ops) // 2], ops[len(ops) // 2 :]])
-            alone, ops = max((formula.rounding_by(half, j), half) for half in halves)
-            if alone <= max(explained, rounding / 3):
-                break
-            if len(ops) == 1:
-                return (
-                    f"the gradient of {function.names[k]} is {rounding:.1e} from its formula, more "
-                    f"than {function.precision.name} explains; {ops[0]} gives {alone:.1e} alone"
-                )
+        ops, left = formula.replay.narrow_ops, rounding
+        while len(ops) > 1 and left > enough:
+            first, second = ops[: len(ops) // 2], ops[len(ops) // 2 :]
+            share = formula.rounding_by(first, j)
+            # Independent errors add up in their squares.
+            left, ops = max((share, first), (math.sqrt(max(0.0, left**2 - share**2)), second))
+        if len(ops) == 1 and (alone := formula.rounding_by(ops, j)) > enough:
+            return (
+                f"the gradient of {function.names[k]} is {rounding:.1e} from its formula, more "
+                f"than {function.precision.name} explains; {ops[0]} gives {alone:.1e} alone"
+            )
     return ""

@@ -60,7 +60,7 @@ def check_arrays(
     if not wrt:
         return Report.of([])
     subject, options = Subject(forward, backward), options or Options()
-    in_float64 = Subject(*wide) if wide else None if options.widen is False else subject
+    in_float64 = Subject(*wide) if wide else subject if options.widen else None
     # Probes leave domains and overflow by design.
     with np.errstate(all="ignore"), warnings_ignored():
         point = Point.at(subject, inputs, seed, precision)

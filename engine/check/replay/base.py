@@ -2,7 +2,6 @@
 
 import contextlib
 import inspect
-import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -20,6 +19,7 @@ Trace = Callable[
     [list[Tensor], list[Tensor], Callable[[list[Tensor]], object]], list[Tensor | None]
 ]
 """Takes the inputs and the dys, shows the outputs to a callback, and returns wanted gradients."""
+FEW = 16
 
 
 class Unreplayable(InputError):
@@ -43,16 +43,16 @@ class Manner:
     rounds: frozenset[str] = frozenset()
     """The ops, as `Replay.narrow_ops` names them, that round as they did."""
     nudge: int = 0
-    """Unless 0, a seed for moving each narrow constant within what its rounding may have lost."""
+    """Unless 0, each narrow constant moves by all that its rounding may have lost: up if its rank
+    among them has this bit, and else down."""
 
-    def nudged(self, constant: Array, precision: Precision) -> Array:
+    def nudged(self, constant: Array, precision: Precision, among: Sequence[float]) -> Array:
         """Equal constants move alike, and short ones such as 0.5 are taken as exact."""
         if not self.nudge:
             return constant
-        keys = (zlib.crc32(np.abs(x).tobytes(), self.nudge) for x in constant.reshape(-1))
-        shares = [np.random.default_rng(key).choice([-1, -0.7, 0.7, 1]) for key in keys]
-        moves = np.reshape(shares, constant.shape) * is_inexact(constant, precision)
-        return constant * (1 + moves * precision.eps / 2)
+        signs = np.where(np.searchsorted(among, abs(constant)) & self.nudge, 1, -1)
+        half_units = np.ldexp(precision.eps / 4, np.frexp(constant)[1]) * np.sign(constant)
+        return constant + np.where(is_inexact(constant, precision), signs * half_units, 0)
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,9 @@ class Run:
 class Replay(ABC):
     """Its arrays are on the host. `inputs` are those whose gradients are wanted."""
 
-    has_narrow_constants = has_kernels = has_decisions = False
+    has_kernels = has_decisions = False
+    narrow_constants: Sequence[float] = ()
+    """The magnitudes, in order, of those that were rounded before they were recorded."""
     precision: Precision
     """The coarsest type that it computes in."""
     narrow_ops: Sequence[str] = ()
@@ -104,6 +106,14 @@ class Widened:
         found = dict(zip(self.wrt, self.replay.run(inputs, dys, Manner()).gradients))
         xp = module_of(arrays[self.wrt[0]])
         return [xp.asarray(found[k]) if k in found else None for k in range(self.count)]
+
+
+def rounded_among(constant: Array, precision: Precision) -> set[float]:
+    """Of a few numbers in a half-precision type, which were probably typed into the code."""
+    if precision.eps < 1e-6 or np.size(constant) > FEW:
+        return set()
+    wide = np.asarray(constant).astype(np.float64)
+    return set(abs(wide[is_inexact(wide, precision)]).tolist())
 
 
 def is_inexact(constant: Array, precision: Precision) -> Array:

@@ -1,6 +1,7 @@
 """In JAX the record is a jaxpr, and a replay evaluates it with every float widened."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
@@ -12,16 +13,19 @@ from jax.extend import core
 
 from ....kernels.arrays import Array
 from ....kernels.errors import is_ours
+from .. import patching
 from ..frameworks.plain import Call, Tensor
-from ..patching import patched_on_this_thread
 from ..precision import DOUBLE, Precision
-from .base import Manner, Opaque, Replay, Run, Trace, Unreplayable, is_inexact, place
+from .base import Manner, Opaque, Replay, Run, Trace, Unreplayable, place, rounded_among
 
-FEW = 16
-"""A constant of up to this many elements is taken for numbers that were typed into the code."""
 _IDENTITIES = "stop_gradient", "reduce_precision", "sharding_constraint", "device_put", "reshard"
 _LOOPS = "scan", "while", "cond"
 _CALLS = "jit", "pjit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2"
+
+
+@dataclass(frozen=True)
+class _Manner(Manner):
+    narrow_constants: Sequence[float] = ()
 
 
 class JaxprReplay(Replay):
@@ -39,7 +43,7 @@ class JaxprReplay(Replay):
         inputs = [tensors[k] for k in wrt]
         try:
             self._forward = jax.make_jaxpr(lambda moving: call(placed(moving)))(inputs)
-            with patched_on_this_thread(source_info_util, "current", _as_written):
+            with patching.patched_on_this_thread(source_info_util, "current", _as_written):
                 self._backward = jax.make_jaxpr(backward)(inputs, dys)
         except jax.errors.TracerArrayConversionError:
             raise Opaque("some of its arrays are computed outside JAX") from None
@@ -52,7 +56,8 @@ class JaxprReplay(Replay):
         self._compiled = cache(self._compile)
 
     def run(self, inputs: Sequence[Array], dys: Sequence[Array] | None, manner: Manner) -> Run:
-        outputs = self._called("forward", manner, *inputs)
+        is_for_gradients = manner.rounds or manner.nudge  # each program takes long to compile
+        outputs = [] if is_for_gradients else self._called("forward", manner, *inputs)
         return Run(outputs, () if dys is None else self._called("backward", manner, *inputs, *dys))
 
     def derivative(
@@ -68,7 +73,8 @@ class JaxprReplay(Replay):
             except Exception as error:
                 raise Unreplayable(f"its {what} cannot run in float64 on the host") from error
 
-    def _compile(self, what: str, manner: Manner) -> Callable[..., list[Tensor]]:
+    def _compile(self, what: str, given: Manner) -> Callable[..., list[Tensor]]:
+        manner = _Manner(**vars(given), narrow_constants=self.narrow_constants)
         forward, count = partial(_evaluated, manner, self._forward), len(self._forward.in_avals)
 
         def derivative(*arrays: Tensor) -> list[Tensor]:
@@ -99,10 +105,10 @@ class JaxprReplay(Replay):
                 self._survey(each)
         if any(isinstance(x, jax.core.Tracer) for x in constants):
             raise Unreplayable("it closes over a tracer")
-        self.has_narrow_constants |= any(map(_is_typed_in, constants))
+        self.narrow_constants = sorted({*self.narrow_constants}.union(*map(_rounded_in, constants)))
 
 
-def _evaluated(manner: Manner, closed: Any, *arguments: Tensor) -> list[Tensor]:
+def _evaluated(manner: _Manner, closed: Any, *arguments: Tensor) -> list[Tensor]:
     jaxpr, constants = _parts(closed)
     values = dict(zip(jaxpr.constvars, (_constant(manner, x) for x in constants)))
     values |= zip(jaxpr.invars, arguments)
@@ -121,7 +127,7 @@ def _evaluated(manner: Manner, closed: Any, *arguments: Tensor) -> list[Tensor]:
     return list(map(read, jaxpr.outvars))
 
 
-def _applied(manner: Manner, equation: Any, operands: list[Tensor]) -> list[Tensor]:
+def _applied(manner: _Manner, equation: Any, operands: list[Tensor]) -> list[Tensor]:
     primitive, parameters = equation.primitive, equation.params
     if primitive.name in _IDENTITIES:
         return operands
@@ -147,22 +153,18 @@ def _applied(manner: Manner, equation: Any, operands: list[Tensor]) -> list[Tens
     return list(map(_widened, results if primitive.multiple_results else [results]))
 
 
-def _constant(manner: Manner, value: Any) -> Any:
+def _constant(manner: _Manner, value: Any) -> Any:
     if not _is_float(value.dtype):
         return jnp.asarray(value)
     wide = np.asarray(value).astype(np.float64)
-    return jnp.asarray(
-        manner.nudged(wide, _precision_of(value.dtype)) if _is_typed_in(value) else wide
-    )
+    if _rounded_in(value):
+        wide = manner.nudged(wide, _precision_of(value.dtype), manner.narrow_constants)
+    return jnp.asarray(wide)
 
 
-def _is_typed_in(value: Any) -> bool:
-    if not (_is_float(getattr(value, "dtype", None)) and value.size <= FEW):
-        return False
-    precision = _precision_of(value.dtype)
-    return precision.eps > 1e-6 and bool(
-        is_inexact(np.asarray(value).astype(float), precision).any()
-    )
+def _rounded_in(value: Any) -> set[float]:
+    is_float = _is_float(getattr(value, "dtype", None))
+    return rounded_among(value, _precision_of(value.dtype)) if is_float else set()
 
 
 def _is_foreign(equation: Any) -> bool:
@@ -218,10 +220,16 @@ def _label(equation: Any) -> str:
 def _as_written(current: Callable[[], Any]) -> Any:
     """JAX would give all of a backward rule's ops the line that called its forward."""
     given, running = current(), source_info_util.Traceback.get_traceback()
-    frame = source_info_util.user_frame(running)
+    frame = _caller_in(running)
     return given.replace(traceback=running) if frame and not is_ours(frame.file_name) else given
 
 
+def _caller_in(traceback: Any) -> Any:
+    """The innermost frame that is neither JAX's nor that of the patch which took the traceback."""
+    frames = source_info_util.user_frames(traceback)
+    return next((x for x in frames if x.file_name not in (__file__, patching.__file__)), None)
+
+
 def _place(equation: Any) -> str:
-    frame = source_info_util.user_frame(equation.source_info.traceback)
+    frame = _caller_in(equation.source_info.traceback)
     return place(frame.file_name, frame.start_line) if frame else "an unknown line"

@@ -60,5 +60,8 @@ def _hooks(triton: ModuleType) -> AbstractContextManager[Any]:
         return nullcontext()
     if "torch" not in sys.modules:
         return once_imported("torch", lambda _: _hooks(triton))
-    hooks: AbstractContextManager[Any] = import_module(".triton.launches", __package__).hooks()
+    try:
+        hooks: AbstractContextManager[Any] = import_module(".triton.launches", __package__).hooks()
+    except ImportError:  # it is laid out anew, and its kernels are native code to us
+        return nullcontext()
     return hooks

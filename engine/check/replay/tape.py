@@ -3,7 +3,7 @@
 A buffer is a storage, so views, writes in place and `.data` need no entries of their own.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -42,6 +42,8 @@ class Op:
     decisions: list[Any]
     """For each result, what it was if it is an index, a mask or a Python value; or else None."""
     line: tuple[str, int]
+    choices: Mapping[View, Tensor] = field(default_factory=dict)
+    """The floats that it chose among, if it is a maximum or the like."""
 
     @property
     def views(self) -> list[View]:

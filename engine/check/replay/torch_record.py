@@ -22,6 +22,11 @@ _BLANKS = {
     *(aten.new_empty, aten.new_empty_strided),
 }
 _STEPS = {aten.round, aten.floor, aten.ceil, aten.trunc, aten.sign, aten.sgn}
+_CHOOSERS = {
+    *(aten.amax, aten.amin, aten.max, aten.min, aten.maximum, aten.minimum, aten.median),
+    *(aten.relu, aten.relu_, aten.clamp, aten.clamp_min, aten.clamp_max, aten.hardtanh, aten.abs),
+}
+"""So are those that return indices beside their values."""
 
 
 def record(
@@ -73,6 +78,8 @@ class _Recording(TorchDispatchMode):  # type: ignore[misc]
             return op(*args, **kwargs)
         if op.namespace not in ("aten", "prims"):
             return self._looked_into(op, args, kwargs)
+        if torch.Tag.inplace_view in op.tags:  # it only changes where a tensor looks
+            return op(*args, **kwargs)
         try:
             given = tree_map_only(torch.Tensor, self.read, (args, kwargs))
         except Unreplayable as problem:
@@ -131,8 +138,11 @@ class _Recording(TorchDispatchMode):  # type: ignore[misc]
         read = [view for view in tree_leaves(given) if isinstance(view, View)]
         buffers = {view.buffer for view in read}
         is_view = results and all(y and y.buffer in buffers for y in results) and not mutated
-        if is_view or torch.Tag.inplace_view in op.tags:
+        if is_view:
             return
+        has_indices = any(y and not y.buffer.dtype.is_floating_point for y in results[1:])
+        chosen = read if has_indices or op.overloadpacket in _CHOOSERS else []
+        choices = {x: x.of(self._known[x.buffer]).clone() for x in chosen}
         # Batch norm changes its statistics without saying so.
         for tensor in tree_leaves([returned, args, kwargs]):
             if isinstance(tensor, torch.Tensor) and (
@@ -151,7 +161,7 @@ class _Recording(TorchDispatchMode):  # type: ignore[misc]
             self._bits |= {view.buffer: source for view in results if view}
         decisions = [_decision(op, y) for y in returned]
         views = list(map(self._view, mutated))
-        self.entries.append(Op(op, given[0], given[1], results, views, decisions, _line()))
+        self.entries.append(Op(op, given[0], given[1], results, views, decisions, _line(), choices))
 
     def _enter_draw(self, op: Any, args: Any, returned: list[Any], results: list[Any]) -> None:
         if op.overloadpacket is aten.native_dropout:

@@ -10,28 +10,38 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 from ....kernels.arrays import Array
+from ....kernels.errors import printable
 from ..frameworks.layout import extent, may_overlap
 from ..frameworks.plain import Tensor
 from ..precision import DOUBLE, TF32, Precision
-from .base import Manner, Opaque, Replay, Run, Unreplayable, is_inexact, place
+from .base import (
+    FEW,
+    Manner,
+    Opaque,
+    Replay,
+    Run,
+    Uninterpretable,
+    Unreplayable,
+    place,
+    rounded_among,
+)
 from .tape import Buffer, Entry, Given, Kernel, Op, Tape, View
 from .triton.memory import UNWRITTEN, UNWRITTEN_INDEX, Operand, Storage
-
-FEW = 16
-"""A constant of up to this many elements is taken for numbers that were typed into the code."""
 
 
 class TapeReplay(Replay):
     def __init__(self, tape: Tape) -> None:
         self.tape = tape
         ops = (entry for entry in tape.entries if isinstance(entry, Op))
-        self.has_decisions = any(x is not None for op in ops for x in op.decisions)
+        self.has_decisions = any(
+            op.choices or any(x is not None for x in op.decisions) for op in ops
+        )
         self.has_kernels = any(isinstance(entry, Kernel) for entry in tape.entries)
         floats = (x.dtype for x in tape.buffers if x.dtype.is_floating_point)
         precisions = [*map(_precision_of, floats), TF32 if tape.has_tf32 else DOUBLE]
         self.precision = max(precisions, key=lambda precision: precision.eps)
-        self.typed_in = {x for x in tape.constants if x.size <= FEW and _is_rounded(x)}
-        self.has_narrow_constants = bool(self.typed_in)
+        self.typed_in = {x: found for x in tape.constants if (found := _rounded_in(x))}
+        self.narrow_constants = sorted(set[float]().union(*self.typed_in.values()))
         self.breaches: dict[str, str] = {}
         self.branches: dict[int, Any] = {}
         """What each question from Python was first answered in float64."""
@@ -126,9 +136,8 @@ class _Machine:
             if (initial := buffer.initial) is not None:
                 flat[: len(initial)] = initial.to(flat.dtype)
             if buffer in self.replay.typed_in:
-                flat[:] = torch.from_numpy(
-                    self.manner.nudged(flat.numpy(), _precision_of(buffer.dtype))
-                )
+                given = flat.numpy(), _precision_of(buffer.dtype), self.replay.narrow_constants
+                flat[:] = torch.from_numpy(self.manner.nudged(*given))
         return self._memory[buffer]
 
     def _write(self, view: View, values: Tensor) -> None:
@@ -149,6 +158,8 @@ class _Machine:
             tensor = value.of(self._flat(value.buffer))
             if value.buffer in self.moving:  # a copy, as the buffer may be written again
                 sources.append((value, tensor := tensor.clone().requires_grad_()))
+            if self.manner.keeps_decisions and value in op.choices and tensor.is_floating_point():
+                tensor = op.choices[value].double() + (tensor - tensor.detach()).nan_to_num()
             if is_narrow or value in op.mutated:
                 tensor = tensor.to(value.buffer.dtype if is_narrow else tensor.dtype, copy=True)
             if value in op.mutated:
@@ -213,7 +224,14 @@ class _Machine:
 
         arithmetic, replay = Arithmetic(self.manner.rounds, self.pulls is not None), self.replay
         arithmetic.narrow_ops = self._narrow_ops
-        replay.breaches = {**entry.launch.mapped(View, operand).run(arithmetic), **replay.breaches}
+        try:
+            breaches = entry.launch.mapped(View, operand).run(arithmetic)
+        except (Unreplayable, MemoryError):
+            raise
+        except Exception as error:  # it has run on a GPU
+            why = printable(f"{entry.launch.kernel.__name__} cannot be interpreted: {error!r}")
+            raise Uninterpretable(why) from error
+        replay.breaches = {**breaches, **replay.breaches}
         replay.precision = max(replay.precision, arithmetic.precision, key=lambda p: p.eps)
         self.moving |= {buffer for buffer, storage in storages.items() if storage.moves}
         if self.pulls is not None:
@@ -295,8 +313,10 @@ def _label(entry: Entry) -> str:
         return ""
     if not view.buffer.dtype.is_floating_point or view.buffer.dtype == torch.float64:
         return ""
+    floats = (x.buffer.dtype for x in entry.views if x.buffer.dtype.is_floating_point)
+    precision = max(map(_precision_of, floats), key=lambda each: each.eps)
     name = entry.overload.overloadpacket.__name__.strip("_").replace("to_copy", "a cast")
-    return f"{name} in {_precision_of(view.buffer.dtype).name} at {place(*entry.line)}"
+    return f"{name} in {precision.name} at {place(*entry.line)}"
 
 
 def _precision_of(dtype: Any) -> Precision:
@@ -304,9 +324,7 @@ def _precision_of(dtype: Any) -> Precision:
     return Precision(str(dtype).removeprefix("torch."), limits.eps, limits.tiny)
 
 
-def _is_rounded(constant: Buffer) -> bool:
-    precision = _precision_of(constant.dtype)
+def _rounded_in(constant: Buffer) -> set[float]:
     assert constant.initial is not None
-    return precision.eps > 1e-6 and bool(
-        is_inexact(constant.initial.double().numpy(), precision).any()
-    )
+    values = constant.initial[: FEW + 1].double().numpy()
+    return rounded_among(values, _precision_of(constant.dtype))

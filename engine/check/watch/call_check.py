@@ -85,7 +85,10 @@ class CallCheck:
                 raise NoFloatOutput("it would be the same check again")
             return [y for k, y in outputs if k in weighted]
 
-        if (report := self._report(function)).verdict in (Verdict.FAIL, Verdict.SKIPPED):
+        assert self.options.usage
+        usage = replace(self.options.usage, dy_subsets=set())  # they name other positions
+        narrowed = replace(self, options=replace(self.options, usage=usage))
+        if (report := narrowed._report(function)).verdict in (Verdict.FAIL, Verdict.SKIPPED):
             return None
         which = ", ".join(f"output {k}" for k in sorted(unused))
         note = f"the script gives {which} no dy; with one, the gradient is wrong"
@@ -116,7 +119,7 @@ class CallCheck:
             wrt = [leaf.name for leaf in leaves if id(leaf.tensor) in marked]
             wrt += (name_of(path) for path in snapshot.marked if path not in snapshot.tensors)
             reset = partial(_put_back, random.getstate(), np.random.get_state(), options.reset)
-            widen = False if self.is_gentle else options.widen
+            widen = options.widen and not self.is_gentle
             options = replace(options, kwargs=kwargs, wrt=wrt, reset=reset, widen=widen)
             yield _UnlessOffTheTape(function, None, self.seed, options), args
 

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache, partial
+from functools import lru_cache, partial
 from typing import Any
 
 import jax
@@ -60,7 +60,7 @@ def sent_by_twins() -> Iterator[None]:
     first. One that has other effects must run only once, and keeps them.
     """
 
-    @cache
+    @lru_cache(256)
     def twin_of(jaxpr: Any) -> Any:
         return jax.jit(lambda *args: jaxpr_as_fun(jaxpr)(*args)[:0])
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import lru_cache, partial, wraps
+from pathlib import Path
 from typing import Any
 from weakref import WeakSet
 
@@ -25,6 +26,8 @@ _ADAPTER = Paddle()
 @contextmanager
 def hooks(recorder: Recorder) -> Iterator[None]:
     watcher = _Watcher(recorder, _definition_of)
+    # `to_static` would translate the hooks themselves.
+    paddle.base.core.eval_frame_skip_file_prefix((str(Path(__file__).parents[2]),))
     with ExitStack() as stack:
         stack.enter_context(patched(PyLayerMeta, "__getattribute__", watcher.attribute))
         stack.enter_context(patched(paddle._C_ops, "_run_custom_op", watcher.run_custom_op))

@@ -1,14 +1,16 @@
 """What PyTorch's backward passes show: how each function is used, and what went unseen."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
-from functools import cache, partial
-from typing import Any
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
 from weakref import WeakSet
 
 import torch
 from torch.autograd.function import BackwardCFunction
-from torch.utils.weak import WeakIdKeyDictionary
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from ..frameworks.plain import Tensor
 from ..frameworks.torch_graph import nodes_behind
@@ -18,12 +20,31 @@ from ..usage import Usage, layout_of
 from .definitions import Definition
 from .gaps import Gap
 from .recorder import Recorder
-from .torch_functions import definition_of
+from .torch_functions import definition_of, is_capturing
 
 COMPILED_EARLIER = Definition("code compiled before the watch", "", 0)
-Standing = tuple[bool, bool, bool]
-"""Whether a dy is one that the pass began with, is a view, and is a view of such a one."""
 Unobserved = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+
+class Standing(NamedTuple):
+    """What decides how many references PyTorch holds to a dy that nothing else needs."""
+
+    began_the_pass: bool
+    is_a_view: bool
+    views_a_beginning: bool
+    is_a_slice: bool
+    """Then its base has other holders, as the other slices of a `cat`, which do not count."""
+
+
+@dataclass
+class _Call:
+    definition: Definition
+    usage: Usage
+    positions: Mapping[int, int]
+    """The position among the output tensors of each of the node's dys."""
+    has_run: bool = False
+    before: dict[int, tuple[str, Standing, int]] = field(default_factory=dict)
+    """Of each dy, as the backward began: a fingerprint, its standing, and its holders."""
 
 
 class Backwards:
@@ -32,22 +53,22 @@ class Backwards:
         self.seen = WeakSet[Any]()
         """The nodes whose forward was."""
         self._compiled = WeakSet(filter(_is_compiled, torch.autograd.Function.__subclasses__()))
-        self._starts = WeakIdKeyDictionary()
-        """How many passes began with each dy."""
+        self._starts = Counter[tuple[StorageWeakRef, int]]()
+        """How many passes began with each dy. A weak reference to it would stop `swap_tensors`."""
         self._holders: dict[tuple[Definition, Standing], int] = {}
+        """The most that an overwritten dy had."""
 
     def follow(self, node: Any, definition: Definition, positions: Mapping[int, int]) -> None:
-        """`positions` has the position among the output tensors of each of the node's dys."""
         self.seen.add(node)
         if record := self.recorder.records.get(definition):
-            hook = partial(self._before, definition, record.usage, positions, [])
-            node.register_prehook(self._unobserved(hook))
+            call = _Call(definition, record.usage, positions)
+            node.register_prehook(self._unobserved(partial(self._guarded, self._before, call)))
+            node.register_hook(self._unobserved(partial(self._guarded, self._after, call)))
 
     def begin(self, outputs: Sequence[Any], dys: Sequence[Tensor | None]) -> None:
         """Give a row to whatever carries this pass's gradient, and has not been seen."""
-        for dy in dys:
-            if dy is not None:
-                self._starts[dy] = self._starts.get(dy, 0) + 1
+        self._starts = Counter({key: n for key, n in self._starts.items() if not key[0].expired()})
+        self._starts.update(_place_of(dy) for dy in dys if dy is not None and _is_plain(dy))
         for node in nodes_behind(outputs):
             if unseen := self._unseen(node):  # if it runs: a pass may want only some gradients
                 node.register_prehook(lambda _, unseen=unseen: self.recorder.miss(*unseen))
@@ -67,38 +88,37 @@ class Backwards:
         definition = None if node in self.seen else definition_of(node._forward_cls)
         return (definition, Gap.EARLIER) if definition else None
 
-    def _before(
-        self,
-        definition: Definition,
-        usage: Usage,
-        positions: Mapping[int, int],
-        runs: list[None],
-        dys: Sequence[Tensor | None],
-    ) -> None:
-        if not self.recorder.is_recording:
-            return
-        usage.has_run, usage.repeats = True, usage.repeats or bool(runs)
-        runs[:] = [None]
+    def _guarded(self, hook: Callable[..., None], call: _Call, *args: Any) -> None:
+        try:
+            if self.recorder.is_recording:
+                hook(call, *args)
+        except Exception:  # nothing may be raised into the script's backward
+            call.usage.is_known = False
+
+    def _before(self, call: _Call, dys: Sequence[Tensor | None]) -> None:
+        usage = call.usage
+        usage.repeats |= call.has_run
+        usage.has_run = call.has_run = True
         if torch.is_grad_enabled():
             usage.modes.add(Mode.SECOND)
-        for slot, position in positions.items():
-            if (dy := dys[slot]) is None:
-                continue
-            usage.weighted.add(position)
-            try:
-                self._look_at(dy, definition, usage)
-            except Exception:  # nothing may be raised into the script's backward
-                usage.is_known = False
+        given = {slot: dy for slot in call.positions if (dy := dys[slot]) is not None}
+        usage.dy_subsets.add(subset := tuple(call.positions[slot] for slot in given))
+        usage.weighted.update(subset)
+        for slot, dy in given.items():
+            if _is_plain(dy) and not dy.is_contiguous():
+                usage.dy_layouts.add(layout_of(dy.shape, dy.stride()))
+            if _is_plain(dy) and not is_capturing():
+                standing = _standing(dy, self._starts)
+                holders = _holders(dy, standing)
+                call.before[slot] = _fingerprint(dy), standing, holders
 
-    def _look_at(self, dy: Tensor, definition: Definition, usage: Usage) -> None:
-        if not _is_plain(dy):
-            return
-        if not dy.is_contiguous():
-            usage.dy_layouts.add(layout_of(dy.shape, dy.stride()))
-        elif dy.nbytes >= dy.untyped_storage().nbytes():  # the slices of a `cat` are apart
-            usage.shares_dy |= self._starts.get(dy, 0) > 1
-            key = definition, _standing(dy, self._starts)
-            self._holders[key] = max(self._holders.get(key, 0), _holders(dy))
+    def _after(self, call: _Call, _dxs: Any, dys: Sequence[Tensor]) -> None:
+        while call.before:
+            slot, (fingerprint, standing, holders) = call.before.popitem()
+            if _fingerprint(dys[slot]) != fingerprint:
+                call.usage.shares_dy |= self._starts[_place_of(dys[slot])] > 1
+                key = call.definition, standing
+                self._holders[key] = max(self._holders.get(key, 0), holders)
 
 
 def _is_compiled(kind: Any) -> bool:
@@ -122,14 +142,31 @@ def _is_plain(dy: Tensor) -> bool:
     )
 
 
-def _standing(dy: Tensor, starts: Mapping[Tensor, int]) -> Standing:
-    return dy in starts, dy._base is not None, dy._base is not None and dy._base in starts
+def _place_of(dy: Tensor) -> tuple[StorageWeakRef, int]:
+    return StorageWeakRef(dy.untyped_storage()), dy.storage_offset()
 
 
-def _holders(dy: Tensor) -> int:
+def _standing(dy: Tensor, starts: Collection[tuple[StorageWeakRef, int]]) -> Standing:
+    is_a_view, is_in_a_start = dy._base is not None, _place_of(dy) in starts
+    is_a_slice = dy.nbytes < dy.untyped_storage().nbytes()
+    if is_a_slice:
+        return Standing(is_in_a_start and not is_a_view, True, False, True)
+    return Standing(is_in_a_start and not is_a_view, is_a_view, is_in_a_start and is_a_view, False)
+
+
+def _holders(dy: Tensor, standing: Standing) -> int:
     """The references to its memory from inside PyTorch, such as from a residual's other branch."""
-    of_storage = storage_users(torch, dy)
-    return int(dy._use_count() + of_storage + (0 if dy._base is None else dy._base._use_count()))
+    if standing.is_a_slice:
+        return int(dy._use_count())
+    of_base = 0 if dy._base is None else dy._base._use_count()
+    return int(dy._use_count() + storage_users(torch, dy) + of_base)
+
+
+def _fingerprint(dy: Tensor) -> str:
+    """A kernel's writes leave no trace in a tensor's version."""
+    dy = dy.detach()
+    total = dy.sum(dtype=torch.promote_types(dy.dtype, torch.float32))
+    return repr([total.item(), torch.linalg.vector_norm(dy).item()])
 
 
 class _Probe(torch.autograd.Function):  # type: ignore[misc]
@@ -137,18 +174,26 @@ class _Probe(torch.autograd.Function):  # type: ignore[misc]
     backward = staticmethod(lambda _, dy: dy)
 
 
-@cache
+@lru_cache(1)
 def _holders_of_a_private_dy() -> dict[Standing, int]:
     """The engine's own references, which differ between versions."""
-    found, starts = {}, WeakIdKeyDictionary()
+    found, starts = {}, set[tuple[StorageWeakRef, int]]()
 
     def before(dys: Sequence[Tensor]) -> None:
-        found[_standing(dys[0], starts)] = _holders(dys[0])
+        standing = _standing(dys[0], starts)
+        found[standing] = _holders(dys[0], standing)
 
+    endings: list[Callable[[Tensor], Tensor]] = [
+        lambda y: y,
+        lambda y: 2 * y,
+        lambda y: y.view(2),
+        lambda y: 2 * y.view(2),
+        lambda y: 2 * torch.cat([y, y.detach()]),
+    ]
     with torch.inference_mode(False), torch.enable_grad():
-        for after in lambda y: y, lambda y: 2 * y, lambda y: y.view(2), lambda y: 2 * y.view(2):
+        for ending in endings:
             x = torch.ones(2, 1, device="cpu", requires_grad=True)
             (y := _Probe.apply(x)).grad_fn.register_prehook(before)
-            starts[dy := torch.ones_like(end := after(y))] = 1  # type: ignore[no-untyped-call]
+            starts.add(_place_of(dy := torch.ones_like(end := ending(y))))
             torch.autograd.grad(end, x, dy)
     return found

@@ -60,7 +60,7 @@ def call_of(kind: Any, definition: Definition, arguments: Arguments, modes: Mode
     marked, taken = [path for path in modes if modes[path]], set[Mode]().union(*modes.values())
     module = torch.nn.Module
     caller = calling_module(module, module.named_modules) or calling_function(torch)
-    return Call(callee, arguments, caller, marked, taken, may_be_read=not _is_capturing())
+    return Call(callee, arguments, caller, marked, taken, may_be_read=not is_capturing())
 
 
 def tensors_in(tree: Any) -> dict[trees.Path, Tensor]:
@@ -126,7 +126,7 @@ def _call_operator(module: str, name: str, /, *args: Any, **kwargs: Any) -> Any:
     return op(*args, **kwargs)
 
 
-def _is_capturing() -> bool:
+def is_capturing() -> bool:
     try:
         return bool(torch.cuda.is_current_stream_capturing())
     except RuntimeError:  # there is no CUDA

@@ -191,7 +191,8 @@ class Builder(InterpreterBuilder):  # type: ignore[misc]
         dtype = pointers.get_element_ty()
         given = np.broadcast_to(block.data, pointers.data.shape).reshape(-1)
         before = np.zeros(given.size, _held_in(dtype))
-        self.memory.holds_a_lock |= op == "XCHG"
+        if op == "XCHG":
+            self.memory.holds_a_lock = bool(given.any())
         for access in self._accesses(pointers, mask, "stores to"):
             lanes, elements = access.lanes, access.elements
             while lanes.size:  # lanes that meet at one element take turns

@@ -1,7 +1,7 @@
 """Hooks on Triton's launches: those on CPU tensors are interpreted, and any can be recorded."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -77,7 +77,9 @@ def hooks() -> Iterator[None]:
 def _launch(run: Any, kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
     as_given = partial(run, kernel, *args, grid=grid, warmup=warmup, **kwargs)
     is_on_host = _is_on_host([*args, *kwargs.values()])
-    if state.is_launching or not (is_on_host or state.on_launch):
+    # A script that has chosen the stock interpreter keeps it, outside the checks.
+    is_its_own = isinstance(kernel, InterpretedFunction) and state.remembered is None
+    if state.is_launching or is_its_own or not (is_on_host or state.on_launch):
         return as_given()
     if warmup:
         return None if is_on_host else as_given()
@@ -112,10 +114,18 @@ def _tuned(run: Any, tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
         tuner.configs = configs
 
 
-def _is_on_host(arguments: list[Any]) -> bool:
-    launch = Launch(None, {"": tuple(arguments)}, ()).mapped(TensorDescriptor, _described)  # type: ignore[arg-type]
-    tensors = launch.found(torch.Tensor)
-    return bool(tensors) and all(x.is_cpu for x in tensors)
+def _is_on_host(arguments: Iterable[Any]) -> bool:
+    return next(_tensors_in(arguments), None) is not None and all(
+        x.is_cpu for x in _tensors_in(arguments)
+    )
+
+
+def _tensors_in(arguments: Iterable[Any]) -> Iterator[Any]:
+    for value in arguments:
+        if isinstance(value, tuple):
+            yield from _tensors_in(value)
+        elif isinstance(value, torch.Tensor | TensorDescriptor):
+            yield value if isinstance(value, torch.Tensor) else value.base
 
 
 def _described(_name: str, given: Any) -> Descriptor:

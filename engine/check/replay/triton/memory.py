@@ -62,7 +62,7 @@ class Memory:
     """The kernel's line that is running."""
     program: int = 0
     holds_a_lock: bool = False
-    """Whether this program has swapped a value atomically, and so may store what it likes."""
+    """Whether the last value that this program swapped in atomically was other than 0."""
     breaches: dict[str, str] = field(default_factory=dict)
     _operands: list[tuple[Operand, int]] = field(default_factory=list)
 

@@ -5,7 +5,7 @@ import builtins
 import inspect
 import textwrap
 from collections.abc import Callable, Iterator
-from functools import cache, partial, reduce
+from functools import lru_cache, partial, reduce
 from types import FunctionType
 from typing import Any
 
@@ -15,7 +15,7 @@ from triton.runtime.interpreter import interpreter_semantic as semantic
 from . import libdevice
 
 
-@cache
+@lru_cache(1024)
 def runnable(function: FunctionType) -> Callable[..., Any]:
     """With globals of its own, so that the user's module stays as it is."""
     lines, first = inspect.getsourcelines(function)

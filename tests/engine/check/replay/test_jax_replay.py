@@ -39,7 +39,7 @@ def test_loops_branches_draws_and_indices():
         rows = jax.lax.scan(jax.checkpoint(step), x[0], x)[1]
         return jax.nn.softmax(rows.at[1].add(x[2]) @ x.T)
 
-    (row,) = gradcheck(function, [half(5, 8), jax.random.key(1)]).inputs
+    (row,) = gradcheck(jax.jit(function), [half(5, 8), jax.random.key(1)]).inputs
     assert row.verdict == "pass" and row.resolution.formula < 1e-5
 
 

@@ -8,6 +8,7 @@ from paddle_netop.engine import gradcheck
 
 pytestmark = pytest.mark.frameworks
 torch = pytest.importorskip("torch")
+half_precision_cases = pytest.importorskip("half_precision_cases")
 F = torch.nn.functional
 HALVES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 
@@ -121,6 +122,11 @@ def test_rounding_of_over_a_tenth_is_no_pass():
     assert not report and "rounding is at fault" in report.reason
 
 
+def test_a_gradient_that_overflows_its_type_is_no_pass():
+    overflowing = custom(lambda x: x * x, lambda _, x, dy: dy * (x * 30000) / 15000)
+    assert not gradcheck(overflowing, [half(200, dtype=torch.float16)], contracts=False)
+
+
 def tf32(x):
     return (x.contiguous().view(torch.int32) & -0x2000).view(torch.float32)
 
@@ -221,6 +227,32 @@ def test_modules_in_bfloat16(make):
     assert report and max(x.resolution.formula for x in report.inputs if x.resolution) < 1e-5
 
 
+def test_an_index_that_backward_has_rounded_is_no_pass():
+    def backward(_, x, dy):
+        return (torch.arange(1000).bfloat16() == x.argmax(1, keepdim=True).bfloat16()) * dy[:, None]
+
+    assert not gradcheck(
+        custom(lambda x: x.amax(1), backward), [torch.randn(8, 1000).argsort().bfloat16()]
+    )
+
+
+def test_rounded_constants_excuse_no_more_than_their_rounding():
+    scaled = custom(lambda x: x * x.new_tensor(0.3), lambda _, x, dy: dy * x.new_tensor(0.306))
+    assert gradcheck(scaled, [half(50)]).verdict == "fail"
+
+
+def test_a_loss_gets_a_dy_of_either_sign_and_its_misuse_is_named():
+    assert not gradcheck(custom(torch.sum, lambda _, x, dy: dy.abs().expand_as(x)), [half(9)])
+    ignoring = custom(lambda x: (x * x).sum(), lambda _, x, dy: 2 * x)
+    assert "dy is ignored" in gradcheck(ignoring, [half(9)]).cause
+
+
+def test_a_gradient_that_is_truly_zero_breaks_no_contract():
+    assert gradcheck(
+        lambda x, b: F.batch_norm(x + b, None, None, training=True), [half(16, 8), half(8)]
+    )
+
+
 def test_a_subgradient_at_a_kink_is_no_mistake():
     at_zero = custom(lambda x: torch.where(x > 0, x, 0), lambda _, x, dy: dy * (x >= 0))
     assert gradcheck(at_zero, [half(40) * (torch.arange(40) % 2)])
@@ -241,3 +273,11 @@ def test_a_custom_op_is_seen_into():
 def test_an_explicit_backward_is_replayed():
     assert gradcheck(torch.exp, [half(20)], lambda x, dy: dy * x.exp())
     assert gradcheck(torch.exp, [half(20)], lambda x, dy: dy * x.exp() * 1.001).verdict == "fail"
+
+
+@pytest.mark.parametrize("case", list(half_precision_cases.cases()), ids=lambda case: case[0])
+def test_fused_functions_in_half_precision(case):
+    _, is_right, function, inputs = case
+    report = gradcheck(function, inputs)
+    assert report.verdict == ("pass" if is_right else "fail")
+    assert not is_right or max(x.resolution.norm for x in report.inputs if x.resolution) < 0.03

@@ -58,6 +58,8 @@ RESIDUALS = {
     "residual": lambda f, x: (x + f(x)).square().sum().backward(),
     "reshaped residual": lambda f, x: (x.view(-1) + f(x).view(-1)).norm().backward(),
     "residual of a view": lambda f, x: (x + f(x.view(-1)).view(3, 4)).norm().backward(),
+    "joined residual": lambda f, x: torch.cat([x, x + f(x)]).square().sum().backward(),
+    "turned residual": lambda f, x: ((x + f(x)).T.contiguous() ** 2).sum().backward(),
     "given to a residual": lambda f, x: (x + f(x)).backward(torch.ones(3, 4)),
 }
 
@@ -112,6 +114,34 @@ def test_a_subset_counts_if_the_script_asks_for_it():
     product = custom(torch.mul, backward)
     assert outcome(lambda: product(leaf(3), leaf(3) + 1)) == ("pass", ["wanted subsets"])
     assert outcome(lambda: product(leaf(3).detach(), leaf(3) + 1))[0] == "fail"
+
+
+def test_a_dy_of_none_counts_if_the_script_gives_one():
+    class Pair(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.set_materialize_grads(False)
+            return 2 * x, 3 * x
+
+        backward = staticmethod(
+            lambda _, da, db: da if db is None else 3 * db + 2 * (0 if da is None else da)
+        )
+
+    for uses, verdict in (slice(2), "pass"), (slice(1, 2), "pass"), (slice(1), "fail"):
+        found = outcome(lambda uses=uses: sum(Pair.apply(leaf(3))[uses]).square().sum().backward())
+        assert found == (verdict, ["partial dy"])
+
+
+def test_a_nan_in_the_scripts_own_gradient_fails():
+    size = custom(torch.abs, lambda _, x, dy: dy * x / x.abs())
+    assert outcome(lambda: size(leaf(4).relu()).sum().backward()) == ("fail", ["finite gradient"])
+
+
+def test_a_dy_can_be_swapped_afterwards():
+    with watch() as report:
+        custom(torch.neg, lambda _, x, dy: -dy)(leaf(3)).backward(dy := torch.ones(3))
+        torch.utils.swap_tensors(dy, torch.zeros(3))
+    assert report
 
 
 def test_every_contract_is_tried():

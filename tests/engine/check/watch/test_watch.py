@@ -363,6 +363,28 @@ def test_a_compiled_call_is_inconclusive_and_an_eager_one_beside_it_is_seen():
     assert "TORCH_COMPILE_DISABLE" in str(report)
 
 
+@pytest.mark.parametrize("full_graph", [True, False])
+def test_a_pylayer_under_to_static_runs_and_does_not_pass(full_graph):
+    paddle = pytest.importorskip("paddle")
+
+    class Double(paddle.autograd.PyLayer):
+        @staticmethod
+        def forward(ctx, x):
+            return 2 * x
+
+        @staticmethod
+        def backward(ctx, dy):
+            return dy
+
+    def function(x):
+        return Double.apply(x + 1) + 1
+
+    x = paddle.to_tensor([1.0, 2.0], stop_gradient=False)
+    with watch() as report:
+        paddle.jit.to_static(function, full_graph=full_graph)(x).sum().backward()
+    assert x.grad.tolist() == [1, 1] and verdicts(report)["Double"] != "pass"
+
+
 def test_a_pylayer_that_was_bound_before():
     paddle = pytest.importorskip("paddle")
 
