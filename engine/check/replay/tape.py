@@ -18,6 +18,8 @@ class Buffer:
     size: int
     initial: Tensor | None = None
     """Its values, if it was there before the record began, or came from outside PyTorch."""
+    final: Tensor | None = None
+    """What the record left in such a one, as in a running mean."""
 
 
 @dataclass(frozen=True)

@@ -54,6 +54,7 @@ def record(
     if recording.problem:
         raise recording.problem
     tape.gradients = [None if dx is None else recording.read(dx) for dx in gradients]
+    recording.finish()
     return tape, Run(outputs, [None if dx is None else _as_array(dx) for dx in gradients])
 
 
@@ -110,6 +111,10 @@ class _Recording(TorchDispatchMode):  # type: ignore[misc]
         if not torch.equal(_bits(view.of(self._known[view.buffer])), _bits(tensor.detach().cpu())):
             raise Opaque(f"something other than PyTorch or Triton writes a tensor{self._near()}")
         return view
+
+    def finish(self) -> None:
+        for buffer in self.tape.constants:
+            buffer.final = self._known[buffer]
 
     def _looked_into(self, op: Any, args: Any, kwargs: Any) -> Any:
         """A custom op's own ops are recorded, like any other function's."""

@@ -247,9 +247,9 @@ def require_no_leak(tape: Tape, other: Tape) -> None:
         if _numbers_in(mine) != _numbers_in(theirs):
             near = f" near {place(*mine.line)}" if isinstance(mine, Op) else ""
             raise Unreplayable(f"a value leaves its tensor, and comes back as a number{near}")
-    pairs = zip(tape.constants, other.constants)
-    if any(_bytes_of(mine.initial) != _bytes_of(theirs.initial) for mine, theirs in pairs):
-        raise Opaque("some of its tensors are computed outside PyTorch")
+    for before, after in zip(tape.constants, other.constants):
+        if _bytes_of(after.initial) not in map(_bytes_of, [before.initial, before.final]):
+            raise Opaque("some of its tensors are computed outside PyTorch")
 
 
 def outline(tape: Tape) -> list[Any]:

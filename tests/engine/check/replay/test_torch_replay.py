@@ -175,6 +175,12 @@ def test_a_value_that_leaves_as_a_number_is_not_taken_for_a_constant():
     assert not gradcheck(forgetful, [half(8)])
 
 
+def test_a_statistic_that_is_kept_out_of_reach_is_no_such_value():
+    hidden = [torch.nn.BatchNorm1d(4).bfloat16().requires_grad_(False)]
+    (row,) = gradcheck(lambda x: hidden[0](x), [half(9, 4)]).inputs
+    assert row.resolution.formula < 1e-5
+
+
 def test_one_that_is_only_looked_at_costs_nothing():
     def forward(x):
         assert x.abs().max().item() < 100
