@@ -66,12 +66,18 @@ def largest(array: Array) -> float:
 
 
 def first_change(
-    given: Results, expected: Results, names: Sequence[str], like: Results = (), eps: float = 0.0
+    given: Results,
+    expected: Results,
+    names: Sequence[str],
+    like: Results = (),
+    eps: float = 0.0,
+    may_be_zero: bool = True,
 ) -> str:
     """The first result that is off in more than the last half of its digits; empty if none is.
 
     A result that cancels to nothing is all rounding, so `like` may lend its magnitudes.
     `eps` is for a function that rounds more coarsely than its results' type.
+    Unless they `may_be_zero`, results count however small they are.
     """
     for name, a, b, other in zip(names, given, expected, like or expected):
         if b is None:
@@ -82,7 +88,7 @@ def first_change(
             continue
         unit = max(eps, Precision.coarsest([b]).eps) if is_float(b) else 0.0
         scale = max(largest(b), 0 if other is None else largest(other))
-        found = Difference(a, b, max(unit**0.5 * scale, unit**0.75))
+        found = Difference(a, b, max(unit**0.5 * scale, unit**0.75 * may_be_zero))
         if found.count:
             at = found.first
             return f"{name} at {list(at)} from {float(b[at]):.9g} to {float(a[at]):.9g}"

@@ -25,9 +25,9 @@ _WARNINGS = "finite gradient", "inputs unchanged", "input layout", "partial dy"
 
 class FunctionContracts(Contracts[Function]):
     def __init__(
-        self, function: Function, seed: int, options: Options, zeros: Collection[int] = ()
+        self, function: Function, seed: int, options: Options, zeros: Collection[int] | None = None
     ) -> None:
-        """`zeros` are the inputs whose true gradient is zero, which leaves only rounding."""
+        """`zeros` are the inputs whose gradient is only rounding, if a replay has shown them."""
         super().__init__(function, function.inputs, seed)
         self.zeros = zeros
         declared = options.overwrites_dy
@@ -212,9 +212,11 @@ class FunctionContracts(Contracts[Function]):
         return ""
 
     def change(self, given: Results, expected: Results) -> str:
-        return super().change(
-            given, only(expected, [k for k in self.pair.wrt if k not in self.zeros])
-        )
+        if self.zeros is None:
+            return super().change(given, expected)
+        expected = only(expected, [k for k in self.pair.wrt if k not in self.zeros])
+        names, like = self.gradient_names, self.gradients
+        return first_change(given, expected, names, like, self.eps, may_be_zero=False)
 
     def handed(self, view: Array) -> Array:
         # A broadcast dy has no room for a result, and NumPy makes even a dense one read-only.

@@ -48,7 +48,7 @@ def check_reverse(inquiry: Inquiry) -> Report:
     if options.contracts:
         try:
             terms = FunctionContracts(
-                function, inquiry.seed, options, replayed.zeros if replayed else ()
+                function, inquiry.seed, options, replayed.zeros if replayed else None
             )
             contracts += terms.tried(options) if is_sound else terms.causes(options)
         except MemoryError:

@@ -259,6 +259,11 @@ def test_a_gradient_that_is_truly_zero_breaks_no_contract():
     )
 
 
+def test_a_small_gradient_is_held_to_the_contracts_too():
+    spending = custom(lambda x: x * x / 4096, lambda _, x, dy: x.data.mul_(dy / 2048).clone())
+    assert gradcheck(spending, [half(50)]).cause.startswith("repeated backward")
+
+
 def test_a_subgradient_at_a_kink_is_no_mistake():
     at_zero = custom(lambda x: torch.where(x > 0, x, 0), lambda _, x, dy: dy * (x >= 0))
     assert gradcheck(at_zero, [half(40) * (torch.arange(40) % 2)])
