@@ -47,18 +47,24 @@ def sample_network(declared, sample):
     return one_op_network(declared, sample_variables(declared, sample), sample.attrs)
 
 
+def completed(network, feed):
+    """`feed`, with a drawn value for each input that it lacks."""
+    return Run(network, fetch=list(network.variables)).step() | feed
+
+
 def spoilt_feeds(network, values):
     """Pairs of feeds: a clean one, and a copy with one of `values` somewhere in one tensor."""
     rng = np.random.default_rng(0)
     floats = [name for name, variable in network.variables.items() if variable.is_float]
     clean = Run(network, fetch=[*floats, *network.starts]).step()
+    indices = {name: x for name, x in completed(network, {}).items() if name not in floats}
     for name in network.starts:
         clean[f"{name}@GRAD"] = rng.normal(size=clean.pop(name).shape)
     for name, tensor in clean.items():
         for value in values if tensor.size else ():
             spoilt = tensor.copy()
             spoilt.flat[rng.integers(tensor.size)] = value
-            yield clean, clean | {name: spoilt}
+            yield indices | clean, indices | clean | {name: spoilt}
 
 
 def custom(forward, backward, jvp=None, vmap=None):

@@ -12,7 +12,7 @@ import llvmlite.binding as llvm
 import numpy as np
 import pytest
 import threadpoolctl
-from support import ROOT, sample_network
+from support import ROOT, completed, sample_network
 
 from paddle_netop.engine.check.operators.pairs import run_call
 from paddle_netop.engine.check.operators.samples import samples_of
@@ -225,9 +225,8 @@ def test_a_nan_reaches_the_same_outputs(name):
         network = sample_network(FAST[name], sample)
         x = Run(network, fetch=["X"]).step()["X"].copy()
         x.flat[1::7] = np.nan
-        plain, fast = (
-            results(network, kind, "float64", {"X": Fed(x)}) for kind in ("plain", "fast")
-        )
+        feed = {key: Fed(value) for key, value in completed(network, {"X": x}).items()}
+        plain, fast = (results(network, kind, "float64", feed) for kind in ("plain", "fast"))
         for key, expected in plain.items():
             np.testing.assert_allclose(fast[key], expected, atol=1e-12, err_msg=key)
 

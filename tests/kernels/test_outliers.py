@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import ROOT, sample_network, spoilt_feeds
+from support import ROOT, completed, sample_network, spoilt_feeds
 
 from paddle_netop.engine.check.operators.samples import samples_of
 from paddle_netop.engine.io.netfile import load_network
@@ -36,7 +36,7 @@ CASES = [
 
 
 def results(network, feed, kernels, dtype="float32"):
-    feed = {name: Fed(value) for name, value in feed.items()}
+    feed = {name: Fed(value) for name, value in completed(network, feed).items()}
     return Run(network.with_backward(), feed, Settings(dtype=dtype, kernels=kernels)).step()
 
 
