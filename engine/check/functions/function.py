@@ -62,6 +62,8 @@ class Function:
         """An op of the framework's that cannot be asked for only some of its gradients."""
         self.returns_nan = False
         marked = self._first_call("the reference" if like else "forward")
+        # Noted outside a loan, which in Paddle 3.2 freezes a parameter.
+        self._trainable = signature.chosen(None) if self.all_or_none else []
         kinds = list(self._outputs.values())
         floats = [k for k, kind in enumerate(kinds) if kind.is_float]
         if not floats:
@@ -186,7 +188,7 @@ class Function:
 
     def _taped(self, wrt: Sequence[int]) -> Sequence[int]:
         """The leaves to differentiate, so as to get the gradients of `wrt`."""
-        return sorted({*wrt, *self.signature.chosen(None)}) if self.all_or_none else wrt
+        return sorted({*wrt, *self._trainable}) if self.all_or_none else wrt
 
     def _first_call(self, what: str) -> list[int]:
         """Learn what the outputs are. Returns those that are on the framework's tape."""

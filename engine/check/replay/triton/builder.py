@@ -176,7 +176,8 @@ class Builder(InterpreterBuilder):  # type: ignore[misc]
         if tape is not None and (moving := [x for x in accesses if x.operand.storage.moves]):
             block.moves = True
             tape += (partial(_unload, block, access) for access in moving)
-        return block if other is None else self.arithmetic.chosen(~mask.data, other, block)
+        is_out = ~np.asarray(mask.data)  # Triton 3.8 gives a descriptor's mask as a bare array
+        return block if other is None else self.arithmetic.chosen(is_out, other, block)
 
     def create_masked_store(self, pointers: Any, block: Any, mask: Any, *_: Any) -> None:
         values = np.broadcast_to(block.data, pointers.data.shape).reshape(-1)
