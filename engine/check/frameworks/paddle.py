@@ -96,7 +96,11 @@ class Paddle(Taped):
         return bool(kind.device.is_cpu_place())
 
     def cut(self, output: Tensor) -> Tensor:
-        return output.detach()
+        return paddle.where(paddle.to_tensor(False), output, output.detach())
+
+    def dropping(self, kept: list[Tensor], dropped: Sequence[Tensor]) -> list[Tensor]:
+        nothing = sum(self.cut(y).sum() - y.detach().sum() for y in dropped)
+        return [kept[0] + paddle.nan_to_num(nothing).astype(kept[0].dtype), *kept[1:]]
 
     def all_or_none(self, outputs: Sequence[Tensor]) -> str:
         pending, seen = [y.grad_fn for y in outputs if self.is_marked(y)], set()

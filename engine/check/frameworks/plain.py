@@ -186,6 +186,10 @@ class Adapter:
         """An op behind `outputs` that needs all its gradients wanted. It may use up their graph."""
         return ""
 
+    def dropping(self, kept: list[Tensor], dropped: Sequence[Tensor]) -> list[Tensor]:
+        """Some outputs of one call, where the others get no dy."""
+        return kept
+
     def evaluate(self, call: Call, tensors: list[Tensor], wanted: Sequence[int]) -> list[Tensor]:
         return call(tensors)
 

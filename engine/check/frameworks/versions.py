@@ -5,7 +5,8 @@ library. Differences that one mechanism spans need no entry. For those:
 
 - From PyTorch 2.14, `Function.apply` is compiled, and no Python runs between it and `forward`.
 - JAX 0.8 takes a key's `impl`, and only later ones its `dtype` too.
-- Paddle 3.2 cannot be told which device's generator to set.
+- Paddle 3.2 cannot be told which device's generator to set. Its `grad` crashes if an output of a
+  `PyLayer` leads nowhere, so we give such an output zeros.
 """
 
 from operator import attrgetter

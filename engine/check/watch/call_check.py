@@ -83,7 +83,8 @@ class CallCheck:
             unused.update(k for k in live if k not in weighted)
             if not unused:
                 raise NoFloatOutput("it would be the same check again")
-            return [y for k, y in outputs if k in weighted]
+            kept = [y for k, y in outputs if k in weighted]
+            return adapter.dropping(kept, [y for k, y in outputs if k in unused])
 
         assert self.options.usage
         usage = replace(self.options.usage, dy_subsets=set())  # they name other positions
