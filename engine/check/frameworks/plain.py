@@ -148,6 +148,9 @@ class Adapter:
     def is_out_of_memory(self, error: BaseException) -> bool:
         return isinstance(error, MemoryError)
 
+    def prepare_to_fork(self) -> None:
+        """Load what each forked check would otherwise load for itself."""
+
     def release_memory(self) -> None:
         """Give back what the framework holds of a device's memory and does not use."""
 

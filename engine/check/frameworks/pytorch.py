@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -105,6 +106,9 @@ class PyTorch(Taped):
         # The host's allocator has no class of its own, and gives the system's error.
         is_on_host = type(error) is RuntimeError and os.strerror(errno.ENOMEM) in str(error)
         return is_on_host or isinstance(error, torch.OutOfMemoryError | MemoryError)
+
+    def prepare_to_fork(self) -> None:
+        import_module("torch.fx.experimental.symbolic_shapes")  # as a backward with a dy does
 
     def release_memory(self) -> None:
         torch.cuda.empty_cache()

@@ -73,6 +73,11 @@ class _Recording(TorchDispatchMode):  # type: ignore[misc]
         """For integers that come from a float's bits: a copy of that float, and its values."""
         self._size = 0
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Nothing compiles during a record, and guarding against that imports Dynamo, slowly."""
+        return False
+
     def __torch_dispatch__(self, op: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if self.problem:

@@ -133,7 +133,10 @@ def _other_processes(jobs: Sequence[CallCheck], worker: isolation.Worker) -> lis
 
     kinds = (x.kind for job in jobs for x in job.snapshot.tensors.values())
     is_forkable = adapter.survives_fork and all(map(adapter.is_on_host, kinds))
-    return [isolation.in_a_fork, in_worker] if is_forkable else [in_worker]
+    if not is_forkable:
+        return [in_worker]
+    adapter.prepare_to_fork()
+    return [isolation.in_a_fork, in_worker]
 
 
 def _outcome(job: CallCheck, places: list[Place]) -> Outcome | None:
