@@ -1,15 +1,14 @@
 """Explaining a wrong gradient when the right one is known in every element."""
 
-import itertools
 import math
 from collections.abc import Callable
 
 import numpy as np
 
 from ....kernels.arrays import Array
+from ..numeric.diagnosis import Block, as_matrix, error_map
 from ..report import Diagnosis, ErrorMap
 
-CELLS = 16
 LEFT_OVER = 1e-3
 """A likely mistake is named only if it leaves no more than this share of the error unexplained."""
 MOST_RUNS = 4
@@ -102,24 +101,11 @@ def _misuse_of_dy(given: Array, true: Array, given_for: Callable[[float], Array]
 
 
 def _error_map(given: Array, true: Array, wrong: Array) -> ErrorMap:
-    columns = true.shape[-1] if true.ndim else 1
-    rows = true.size // columns
-    down = min(rows, max(4, CELLS // columns))
-    row_edges, column_edges = _edges(rows, down), _edges(columns, min(columns, CELLS // down))
-    errors = np.where(wrong, given - true, 0).reshape(rows, columns)
-    sizes = np.maximum(abs(given), abs(true)).reshape(rows, columns)
+    errors = as_matrix(np.where(wrong, given - true, 0))
+    sizes = as_matrix(np.maximum(abs(given), abs(true)))
 
-    def cell(*spans: tuple[int, int]) -> float:
-        block = tuple(slice(*span) for span in spans)
+    def cell(block: Block) -> float:
         error = float(np.linalg.norm(errors[block]))
         return error and min(1.0, error / float(np.linalg.norm(sizes[block])))
 
-    cells = tuple(
-        tuple(cell(r, c) for c in itertools.pairwise(column_edges))
-        for r in itertools.pairwise(row_edges)
-    )
-    return ErrorMap(cells, row_edges, column_edges)
-
-
-def _edges(length: int, parts: int) -> tuple[int, ...]:
-    return tuple(length * k // parts for k in range(parts + 1))
+    return error_map(true.shape, cell)

@@ -24,10 +24,8 @@ NO_ROOM = "the formula passes, but its contracts ran out of memory"
 def check_reverse(inquiry: Inquiry) -> Report:
     function, reference, options = inquiry.function, inquiry.reference, inquiry.options
     contracts, unchecked = list[Contract](), list[str]()
-    comparison, replayed = (
-        reference and Comparison(function, reference, inquiry.seed),
-        inquiry.replayed,
-    )
+    comparison = reference and Comparison(function, reference, inquiry.seed)
+    replayed = inquiry.replayed
     if comparison:
         contracts.append(comparison.forward())
     if comparison and comparison.gradients:

@@ -5,14 +5,14 @@ Every statement is a hypothesis that was tested with more probes. One that fails
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import numpy as np
 
 from ....kernels.arrays import Array, to_host
 from ..reductions import count, dot, norm, ratio, thinned
-from ..report import Diagnosis, ErrorMap
+from ..report import Diagnosis, ErrorMap, Index
 from ..weights import random_weights
 from . import directions
 from .confirm import Fault
@@ -20,6 +20,7 @@ from .probe import Comparison, measure, slopes_along
 
 SAMPLED = 12
 CELLS = 16
+Block = tuple[slice, slice]
 
 
 def diagnose(fault: Fault, rng: np.random.Generator) -> Diagnosis:
@@ -168,15 +169,10 @@ class _Inquiry:
         return f"a constant factor: it is {factor:.{digits + 1}g} times the right gradient"
 
     def _error_map(self, region: Array) -> ErrorMap:
-        columns = self.shape[-1] if self.shape else 1
-        rows = region.size // columns
-        down = min(rows, max(4, CELLS // columns))
-        row_edges, column_edges = _edges(rows, down), _edges(columns, min(columns, CELLS // down))
-
-        def cell(across_rows: tuple[int, int], across_columns: tuple[int, int]) -> float | None:
-            block = self.xp.zeros((rows, columns), bool)
-            block[slice(*across_rows), slice(*across_columns)] = True
-            suspects = block.reshape(-1) & region
+        def cell(block: Block) -> float | None:
+            inside = as_matrix(self.xp.zeros(self.shape, bool))
+            inside[block] = True
+            suspects = inside.reshape(-1) & region
             if not count(suspects):
                 return 0.0
             found = self._probe(suspects)
@@ -184,11 +180,23 @@ class _Inquiry:
                 return min(1.0, ratio(abs(found.residual), found.size))
             return 0.0 if self._is_clean(found) or found.relative_tolerance < 1e-3 else None
 
-        cells = tuple(
-            tuple(cell(r, c) for c in itertools.pairwise(column_edges))
-            for r in itertools.pairwise(row_edges)
-        )
-        return ErrorMap(cells, row_edges, column_edges)
+        return error_map(self.shape, cell)
+
+
+def error_map(shape: Index, cell: Callable[[Block], float | None]) -> ErrorMap:
+    """`cell` gives the error in one block of the tensor, seen `as_matrix`."""
+    rows, columns = math.prod(shape[:-1]), math.prod(shape[-1:])
+    down = min(rows, max(4, CELLS // columns))
+    row_edges, column_edges = _edges(rows, down), _edges(columns, min(columns, CELLS // down))
+    cells = tuple(
+        tuple(cell((slice(*r), slice(*c))) for c in itertools.pairwise(column_edges))
+        for r in itertools.pairwise(row_edges)
+    )
+    return ErrorMap(cells, row_edges, column_edges)
+
+
+def as_matrix(array: Array) -> Array:
+    return array.reshape(-1, math.prod(array.shape[-1:]))
 
 
 def _edges(length: int, parts: int) -> tuple[int, ...]:
