@@ -1,15 +1,12 @@
 """Keeps a command's outputs off its inputs."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from pathlib import Path
 
 import click
 
-from ..engine.graph.network import Network
-from ..engine.io.feedfile import read_feeds, split_argument
-from ..engine.io.files import is_same_file, require_apart
-from ..engine.runtime.feed import by_own_names, listed
-from ..kernels.errors import require
+from ..engine.io.feedfile import split_argument
+from ..engine.io.files import require_apart
 
 
 def require_no_argument(output: Path, flag: str, but: Collection[str]) -> None:
@@ -24,15 +21,3 @@ def require_no_argument(output: Path, flag: str, but: Collection[str]) -> None:
             is_feed = parameter.name in ("feeds", "evals")
             paths = (split_argument(word)[1] if is_feed else Path(word) for word in words)
             require_apart(output, flag, paths, f"the file that is given to {role}")
-
-
-def require_feeds_kept(
-    save: Path, feeds: Sequence[str], network: Network, saved: Collection[str]
-) -> None:
-    """A feed may be saved over only with new values of all that it holds, in its own format."""
-    for argument in (each for each in feeds if is_same_file(save, split_argument(each)[1])):
-        problem = f"--save {save} would replace the file that is given to --feed"
-        feed = read_feeds([argument])
-        require(not any(fed.alias for fed in feed.values()), f"{problem}; name another file")
-        lost = [repr(v) for v in by_own_names(feed, saved, network.aliases) if v not in saved]
-        require(not lost, f"{problem}, and lose {listed(lost)}; name another file")

@@ -12,19 +12,20 @@ from click.core import ParameterSource
 from ..engine.io.feedfile import read_feeds
 from ..engine.io.files import require_apart, require_storable, save_tensors, suffix_notes
 from ..engine.io.netfile import bundled_networks, load_for
+from ..engine.io.outputs import require_feeds_kept
 from ..engine.io.schema import network_schema
 from ..engine.runtime.runner import Run, Settings
 from ..engine.runtime.summary import summarize
+from ..engine.training.loop import Schedule
 from ..engine.training.optimizers import LEARNING_RATES
 from ..kernels.arrays import is_finite
 from . import options
 from .describe import describe
 from .devices import list_devices_option
 from .entry import Command, execute
-from .outputs import require_feeds_kept
 from .run_view import show_run
 from .terminal import Terminal
-from .train import Schedule, run_evaluation, run_training, training_options
+from .train import run_evaluation, run_training, training_options
 
 _NOT_FOR_TRAINING = ("fetch", "profile", "repeat")
 _FOR_EVALUATION = ("evals", "loss", "head")
