@@ -12,7 +12,7 @@ from ..engine.io.files import require_writable
 from ..engine.io.netfile import bundled_networks
 from ..engine.runtime.runner import Settings
 from ..kernels.devices import open_device
-from ..kernels.registry import load_plugin
+from ..kernels.registry import hidden_names, load_plugin
 from ..kernels.spec import Shape
 from .outputs import require_no_argument
 
@@ -91,9 +91,15 @@ def common(callback: Callback) -> Callback:
     )
     @functools.wraps(callback)
     def with_plugins(*, plugins: tuple[Path, ...], **arguments: Any) -> Any:
+        terminal = click.get_current_context().obj
         for plugin in plugins:
             load_plugin(plugin)
-        return callback(click.get_current_context().obj, **arguments)
+        for name in hidden_names():
+            terminal.note(
+                f"a plugin's {name!r} runs only where that type is named; with replace=True, "
+                "models and composites would use it in place of the built-in one"
+            )
+        return callback(terminal, **arguments)
 
     return with_plugins
 

@@ -6,6 +6,7 @@ import importlib.util
 import os
 import pkgutil
 import sys
+from collections import ChainMap
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -18,22 +19,13 @@ from .samples import Sample
 Slots = Sequence[str | Slot]
 _BUILT_IN = f"{__package__}.ops"
 _FAST_PACKAGES = {"cpu": f"{__package__}.cpu", "gpu": f"{__package__}.cuda"}
-_registered: dict[str, Operator | Composite] = {}
+_STANDARD = "builtin."
+"""Before a type, this asks for the operator that a plugin's hides."""
 _built_in: dict[str, Operator] = {}
-
-_ASIDE = "builtin."
-_RESERVED = """
-    abs add add_two argmax batch_norm cast_like clip compare concat context_projection conv2d cos
-    cos_sim cross_map_normal cumsum dropout elementwise_add elementwise_div elementwise_max
-    elementwise_mul elementwise_pow elementwise_sub erf exp expand fc fill_ones_like
-    fill_zeros_like gather gelu integer_binary integer_reduce layer_norm log log_softmax
-    lookup_table lstm_unit matmul mean mul onehot_cross_entropy pad pool2d prelu recurrent
-    reduce_max reduce_mean reduce_sum relu reshape rowwise_add scale scatter sequence_pool sgd
-    sigmoid sin slice softmax softmax_with_cross_entropy split sqrt sum tanh to_integer transpose
-    where
-"""
-"""The names that a plugin can take only with `replace`. Any other may have been a plugin's before
-it was ours, so there the built-in operator steps aside, to `builtin.NAME`."""
+_registered: dict[str, Operator | Composite] = {}
+_hiding: dict[str, Operator | Composite] = {}
+"""Plugins' operators that share a name with one of ours. They may do another job than it does."""
+_preferred = ChainMap(_hiding, _registered)
 
 
 def operator(
@@ -50,7 +42,8 @@ def operator(
 
     Its docstring is the formula, and its keyword-only parameters are the attributes.
     With `replace`, it takes over from a registered operator, and starts with that one's shape
-    rule and samples, but none of its kernels.
+    rule and samples, but none of its kernels. Without it, a built-in operator of that name is only
+    hidden: models, composites and generated ops still use that one.
     """
 
     def declare(function: Function) -> Operator:
@@ -80,18 +73,20 @@ def composite(
 
 def find(name: str) -> Operator | Composite:
     _load_built_in()
-    if name in _registered:
-        return _registered[name]
-    forward = _registered.get(name.removesuffix("_grad"))
+    bare = name.removeprefix(_STANDARD)
+    known = _preferred if name == bare else _registered
+    if bare in known:
+        return known[bare]
+    forward = known.get(bare.removesuffix("_grad"))
     if isinstance(forward, Operator) and forward.grad:
         return forward.grad
-    raise InputError(unknown("operator", name, [*_registered, "net"]))
+    raise InputError(unknown("operator", name, [*known, "net"]))
 
 
 def registered() -> dict[str, Operator | Composite]:
     """Every forward operator by name, aliases included."""
     _load_built_in()
-    return dict(sorted(_registered.items()))
+    return dict(sorted(_preferred.items()))
 
 
 def built_in(name: str) -> Operator:
@@ -101,8 +96,19 @@ def built_in(name: str) -> Operator:
 
 
 def standard_name(name: str) -> str:
-    """What the operator that does the job of our `name` is called now."""
-    return _ASIDE + name if _ASIDE + name in _registered else name
+    """The type that finds the operator which does the job of our `name`."""
+    return _STANDARD + name if name in _hiding else name
+
+
+def name_of(declared: Operator | Composite) -> str:
+    """The type that finds this operator."""
+    forward = (declared.forward or declared) if isinstance(declared, Operator) else declared
+    is_hidden = _hiding.get(forward.type, forward) is not forward
+    return _STANDARD + declared.type if is_hidden else declared.type
+
+
+def hidden_names() -> list[str]:
+    return list(_hiding)
 
 
 def as_built_in() -> dict[Operator, str]:
@@ -158,31 +164,26 @@ def _slots(slots: Slots) -> tuple[Slot, ...]:
 
 
 def _register(declared: Operator | Composite, aliases: Sequence[str], replace: bool) -> None:
-    name = declared.type
-    if not declared.plain.function.__module__.startswith(_BUILT_IN):
+    name, is_plugin = declared.type, not _is_ours(declared)
+    if is_plugin:
         _load_built_in()  # first, so that a clash is blamed on the newcomer
-        for taken in () if replace else (name, *aliases):
-            _step_aside(taken)
     elif isinstance(declared, Operator):
         _built_in[name] = declared
     require(name != "net" and not name.endswith("_grad"), f"the type {name!r} is reserved")
     slots = [slot.name for slot in declared.inputs + declared.outputs]
     require(len(set(slots)) == len(slots), f"{name}: two slots have the same name")
     require(
-        replace or name not in _registered,
+        replace or name not in _preferred or (is_plugin and _is_ours(_preferred[name])),
         f"operator {name!r} is already registered; pass replace=True to take its place",
     )
-    inherited = [alias for alias, other in _registered.items() if other.type == name]
-    _registered.update(dict.fromkeys([name, *aliases, *inherited], declared))
+    inherited = [alias for alias, other in _preferred.items() if replace and other.type == name]
+    for key in name, *aliases, *inherited:
+        hides = key in _hiding or (key in _registered and not replace)
+        (_hiding if hides else _registered)[key] = declared
 
 
-def _step_aside(name: str) -> None:
-    ours = _built_in.get(name)
-    if ours and _registered.get(name) is ours and name not in _RESERVED.split():
-        ours.type = _ASIDE + name
-        if ours.grad:
-            ours.grad.type = f"{ours.type}_grad"
-        _registered[ours.type] = _registered.pop(name)
+def _is_ours(declared: Operator | Composite) -> bool:
+    return declared.plain.function.__module__.startswith(_BUILT_IN)
 
 
 @functools.cache

@@ -22,6 +22,7 @@ class Outcome:
 def _plugins_are_forgotten():
     before = registry.registered()
     yield
+    registry._hiding.clear()
     registry._registered.clear()
     registry._registered.update(before)
 

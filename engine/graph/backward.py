@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from ...kernels.declaration import GRAD, Slot
 from ...kernels.errors import InputError, require, unknown
+from ...kernels.registry import standard_name
 from .assignment import first_overwrite
 from .descriptions import create_op
 from .hygiene import with_distinct_seeds
@@ -76,7 +77,7 @@ def starts(op: Op | NetOp, no_grad: Collection[str] = (), loss: str | None = Non
 
 
 def generated_op(kind: str, inputs: list[str], output: str, purpose: Generated) -> Op:
-    op = create_op({"type": kind, "inputs": inputs, "outputs": [output]})
+    op = create_op({"type": standard_name(kind), "inputs": inputs, "outputs": [output]})
     assert isinstance(op, Op)
     return replace(op, generated=purpose)
 

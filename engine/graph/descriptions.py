@@ -62,7 +62,7 @@ def describe(op: Op | NetOp) -> dict[str, Any]:
     else:
         declared = op.operator.attributes
         description = {
-            "type": op.type,
+            "type": registry.name_of(op.operator),
             "name": op.name,
             "inputs": {slot: op.input(slot) for slot, names in op.input_slots.items() if names},
             "outputs": {slot: op.output(slot) for slot, names in op.output_slots.items() if names},

@@ -18,6 +18,7 @@ from ...kernels.concurrency import cached_property
 from ...kernels.declaration import GRAD
 from ...kernels.errors import InputError, located, unknown
 from ...kernels.ops.indexing import per_row
+from ...kernels.registry import standard_name
 from ...kernels.spec import shared_offsets
 from ..graph.assignment import single_assignment
 from ..graph.backward import backward_among
@@ -79,8 +80,8 @@ class StepNet(Subnet):
         for name in results:
             if name not in defined:
                 raise InputError(unknown("variable", name, defined))
-        ends = zip(results, self.stacked + self.carried)
-        copies = create_net([{"type": "scale", "inputs": [v], "outputs": [end]} for v, end in ends])
+        ends, copy = zip(results, self.stacked + self.carried), standard_name("scale")
+        copies = create_net([{"type": copy, "inputs": [v], "outputs": [end]} for v, end in ends])
         return single_assignment(NetOp([body, copies]).seal(), known)
 
     def specs(self, xs: Sequence[Any], others: Sequence[Any]) -> dict[str, Spec]:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace as changed
 
+from ...kernels.registry import standard_name
 from ..graph.descriptions import create_op
 from ..graph.names import Names
 from ..graph.net import NetOp
@@ -42,7 +43,7 @@ def in_training_mode(network: Network, model: "Model", frozen: Collection[str]) 
             return op
         whole = names.fresh(op.writes[0])
         entry = {"inputs": [whole], "outputs": list(op.writes), "attrs": {"dropout_prob": share}}
-        dropout = create_op({"type": "dropout", "name": op.name, **entry})
+        dropout = create_op({"type": standard_name("dropout"), "name": op.name, **entry})
         return NetOp([op.renamed(str, lambda _: whole), dropout]).seal()
 
     net, variables = network.net.map(lambda op: dropping(updating(op))), dict(network.variables)

@@ -8,6 +8,7 @@ import numpy as np
 
 from ...kernels.arrays import Array
 from ...kernels.errors import InputError, require, unknown
+from ...kernels.registry import standard_name
 from ...kernels.spec import Shape, Spec
 from ...kernels.variable import Variable
 from ..graph.descriptions import create_net
@@ -85,7 +86,8 @@ class Objective:
 
         def add(kind: str, *inputs: str, **attrs: Any) -> str:
             output = names.fresh(f"{inputs[0]}@{kind}")
-            ops.append({"type": kind, "inputs": inputs, "outputs": [output], "attrs": attrs})
+            entry = {"inputs": inputs, "outputs": [output], "attrs": attrs}
+            ops.append({"type": standard_name(kind), **entry})
             return output
 
         constants: dict[str, Variable] = {}

@@ -3,6 +3,7 @@
 from typing import Any, Literal
 
 from .. import Sample, Slot, composite, require
+from ..registry import standard_name
 
 
 @composite(
@@ -26,7 +27,7 @@ def fc(
     ops: list[dict[str, Any]] = []
 
     def append(kind: str, inputs: list[str], suffix: str) -> str:
-        ops.append({"type": kind, "inputs": inputs, "outputs": [f"{out}@{suffix}"]})
+        ops.append({"type": standard_name(kind), "inputs": inputs, "outputs": [f"{out}@{suffix}"]})
         return f"{out}@{suffix}"
 
     products = [append("mul", [x, w], f"mul{i}") for i, (x, w) in enumerate(zip(xs, ws))]

@@ -1,9 +1,11 @@
 import json
+import math
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from pytest import approx
 from support import document, op, write_json
 
 CUBE = """
@@ -35,9 +37,32 @@ def test_a_plugin_runs_and_its_prints_stay_out_of_the_json(run):
     assert (outputs["y"]["values"], outputs["x@GRAD"]["values"]) == ([2, 16], [6, 24])
 
 
-def test_a_built_in_is_replaced_only_by_saying_so(run):
-    assert "pass replace=True" in run("tanh").err
-    assert run("tanh", replace=True).json["outputs"]["y"]["values"] == [2, 16]
+@pytest.mark.parametrize(("replace", "expected"), [(False, math.tanh(2)), (True, 8)])
+def test_a_built_in_is_replaced_only_by_saying_so(run, cli, replace, expected):
+    outcome = run("tanh", replace=replace)
+    assert outcome.json["outputs"]["y"]["values"] == [2, 16]
+    assert ("with replace=True" in outcome.err) != replace
+
+    values = {"x": {"value": [[1.0]]}, "w": {"value": [[2.0]]}}
+    layer = op("fc", {"X": "x", "W": "w"}, "y", activation="tanh")
+    write_json("layer.json", document(values, [layer]))
+    assert cli("paddle-run layer.json --json").json["outputs"]["y"]["max"] == approx(expected)
+
+
+@pytest.mark.parametrize("name", ["cube", "tanh"])
+def test_a_plugin_is_replaced_only_by_saying_so(run, name):
+    run(name)
+    assert "pass replace=True" in run(name).err
+    assert run(name, "0 * x", replace=True).json["outputs"]["y"]["values"] == [0, 0]
+
+
+def test_a_saved_net_tells_a_plugins_operator_from_the_one_that_it_hides(run, cli):
+    run("tanh")
+    ops = [op("tanh", "x", "h"), op("builtin.tanh", "h", "y")]
+    write_json("both.json", document({"x": {"value": [0.5]}}, ops))
+    assert cli("paddle-backward both.json -o step.json").status == 0
+    gradient = cli("paddle-run step.json --fetch x@GRAD --json").json["outputs"]["x@GRAD"]
+    assert gradient["max"] == approx(0.75 / math.cosh(0.125) ** 2)
 
 
 @pytest.mark.parametrize("forward", ["x.no_such_thing", "x +* 1", "exit(1)"])
@@ -71,4 +96,4 @@ def linear(x):
     command = [Path(sys.executable).with_name("paddle-run"), "net.json", "--plugin", "own.py"]
     report = json.loads(subprocess.check_output([*command, "--json", "--profile"], cwd=tmp_path))
     assert report["outputs"]["y"]["max"] == 17
-    assert [row["type"] for row in report["profile"]] == ["linear", "builtin.linear"]
+    assert [row["type"] for row in report["profile"]] == ["linear", "linear"]  # the second is fused
