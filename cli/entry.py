@@ -25,11 +25,31 @@ class Command(click.Command):
             return super().invoke(ctx)
 
 
+def _show_version(context: click.Context, _param: click.Parameter, wanted: bool) -> None:
+    if wanted and not context.resilient_parsing:
+        from importlib.metadata import version  # slow to import
+
+        click.echo(f"{context.info_name} (paddle-netop) {version('paddle-netop')}")
+        context.exit()
+
+
+_VERSION = click.Option(
+    ["--version"],
+    is_flag=True,
+    is_eager=True,
+    expose_value=False,
+    callback=_show_version,
+    help="Show the version and exit.",
+)
+
+
 def execute(command: click.Command, argv: Sequence[str] | None) -> int:
     """Without `argv` the process is ours, and so are its signals and streams."""
     if argv is None:
         handle_signals()
         guard_streams()
+    if _VERSION not in command.params:
+        command.params.append(_VERSION)
     terminal = Terminal()
     status = _status_of(command, argv, terminal)
     if failure := failure_of(sys.stdout):

@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from ..kernels.errors import InputError
+from ..kernels.errors import InputError, UserCodeError
 from .graph.assignment import single_assignment
 from .graph.backward import backward, grad_op
 from .graph.descriptions import create_op
@@ -17,6 +17,8 @@ from .runtime.scope import run
 
 # The checker loads at its first use, since a run does without it.
 _CHECKER = {
+    "Report": ".check.report",
+    "Verdict": ".check.report",
     "assert_gradients": ".check.entry",
     "gradcheck": ".check.entry",
     "watch": ".check.watch.watching",
@@ -24,6 +26,7 @@ _CHECKER = {
 
 if TYPE_CHECKING:
     from .check.entry import assert_gradients, gradcheck
+    from .check.report import Report, Verdict
     from .check.watch.watching import watch
 else:
 
@@ -41,6 +44,9 @@ __all__ = [
     "NetOp",
     "Network",
     "Op",
+    "Report",
+    "UserCodeError",
+    "Verdict",
     "assert_gradients",
     "backward",
     "create_op",

@@ -127,8 +127,11 @@ def python_surface(_cli):
             value = getattr(module, name)
             if value is engine.assert_gradients and "0:*" in parameter_facts(value):
                 value = engine.gradcheck  # to which it hands its arguments
+            if name in ("Report", "UserCodeError", "Verdict"):
+                continue  # a user gets these, and never makes one
             if callable(value) and value.__module__.startswith("paddle_netop"):
                 yield f"{name}()", parameter_facts(value)
+    yield "Verdict", [f"{verdict.name}={verdict}" for verdict in engine.Verdict]
     yield "InputError is", [base.__name__ for base in engine.InputError.__mro__]
     for kind, (instance, names) in documented_members().items():
         for name in filter(lambda name: hasattr(instance, name), names.split()):
@@ -262,6 +265,13 @@ def test_the_surface_only_grows(cli, release, part):
     released = json.loads((release / "surface.json").read_text())[part]
     broken = list(broken_promises(released, todays_facts(part, cli)))
     assert not broken, "\n".join(broken)
+
+
+def test_what_a_check_gives_or_raises_has_a_public_type():
+    report = engine.gradcheck(np.sin, [np.ones(3)], lambda x, dy: dy * np.cos(x))
+    assert isinstance(report, engine.Report) and report.verdict is engine.Verdict.PASS
+    with pytest.raises(engine.UserCodeError):
+        engine.gradcheck(lambda x: 1 / 0, [np.ones(3)], lambda x, dy: dy)
 
 
 def test_assert_gradients_takes_the_arguments_of_gradcheck():
