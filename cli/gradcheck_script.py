@@ -7,10 +7,10 @@ from pathlib import Path
 
 import click
 
+from ..engine.check.definitions import Definition
 from ..engine.check.options import Options
 from ..engine.check.report import Mode
 from ..engine.check.usage import Usage
-from ..engine.check.watch.definitions import Definition
 from ..engine.check.watch.recorder import MEMORY, Record, Recorder
 from ..engine.check.watch.replay import SavedCall, save_call
 from ..engine.check.watch.sampling import Sample, Selection

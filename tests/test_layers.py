@@ -18,6 +18,7 @@ LAYERS = [
     "engine.check.replay",
     "engine.check.functions",
     "engine.check.operators",
+    "engine.check.steps",
     "engine.check.watch",
     "engine.check.entry",
     "engine.check.suites",

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from ....kernels.errors import InputError, UserCodeError, printable, user_code
+from ..definitions import Definition
 from ..functions import trees
 from ..functions.check import FunctionCheck
 from ..functions.function import Function, NoFloatOutput
@@ -20,7 +21,6 @@ from ..reductions import norm
 from ..report import Report, Verdict
 from ..weights import random_dys
 from .calls import Snapshot
-from .definitions import Definition
 from .hooks import hooked
 from .recorder import Recorder
 

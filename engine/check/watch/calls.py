@@ -12,12 +12,12 @@ import numpy as np
 
 from ....kernels.arrays import Array
 from ....kernels.errors import InputError
+from ..definitions import Definition
 from ..frameworks.layout import Strides
 from ..frameworks.plain import Adapter, Kind, Tensor
 from ..functions import trees
 from ..functions.signature import checked_kind
 from ..report import Mode
-from .definitions import Definition
 from .objects import Objects
 
 Values = Mapping[trees.Path, Any]

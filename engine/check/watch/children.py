@@ -8,8 +8,8 @@ from pathlib import Path
 from shutil import rmtree
 from tempfile import mkdtemp
 
+from ..definitions import Definition
 from ..patching import held
-from .definitions import Definition
 from .gaps import Gap
 from .recorder import Record, Recorder
 

@@ -21,6 +21,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend.source_info_util import current_name_stack
 
 from ....kernels.arrays import Array
+from ..definitions import Definition, callers, calling_function
 from ..frameworks.jax import Jax
 from ..frameworks.plain import Kind, Tensor
 from ..frameworks.versions import backward_entries
@@ -28,7 +29,6 @@ from ..functions import trees
 from ..patching import patched, patched_on_this_thread
 from ..usage import Usage
 from .calls import Call, Callee
-from .definitions import Definition, callers, calling_function
 from .gaps import Gap
 from .jax_functions import definition_among, definition_of, definition_of_primitive
 from .jax_taps import noting_dy, send, sent_by_twins

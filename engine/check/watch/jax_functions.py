@@ -8,7 +8,7 @@ from typing import Any
 import jax
 from jax._src.interpreters import ad
 
-from .definitions import Definition, closed_over
+from ..definitions import Definition, closed_over
 
 
 def definition_of(custom: Any) -> Definition | None:

@@ -10,12 +10,12 @@ from weakref import WeakSet
 import paddle
 from paddle.autograd.py_layer import PyLayerMeta
 
+from ..definitions import Definition, calling_function, calling_module
 from ..frameworks.paddle import Paddle
 from ..frameworks.versions import backward_entries
 from ..functions import trees
 from ..patching import patched
 from .calls import Call, Callee
-from .definitions import Definition, calling_function, calling_module
 from .gaps import Gap
 from .hooks import counted
 from .recorder import Recorder, Stop

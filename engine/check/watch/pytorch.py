@@ -19,11 +19,11 @@ from torch.autograd import forward_ad
 from torch.autograd.function import BackwardCFunction, FunctionMeta
 from torch.utils._python_dispatch import _disable_current_modes
 
+from ..definitions import Definition
 from ..frameworks.versions import backward_entries
 from ..functions import trees
 from ..patching import once_imported, patched, patched_on_this_thread
 from . import torch_functions as functions
-from .definitions import Definition
 from .gaps import Gap
 from .hooks import counted
 from .recorder import Recorder, Stop

@@ -7,9 +7,10 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+from ..definitions import Definition
+from ..steps.ledger import Ledger
 from ..usage import Usage
 from .calls import Call, Pool, Snapshot
-from .definitions import Definition
 from .gaps import Gap
 from .sampling import Sample, Selection, make_room
 from .traits import Need, Trait, extremes_of, inward_traits, outward_traits
@@ -46,7 +47,10 @@ class Recorder:
         steps: int | None = None,
         memory: float = MEMORY,
         is_enough: Callable[[Snapshot], bool] | None = None,
+        ledger: Ledger | None = None,
     ) -> None:
+        self.ledger = ledger
+        """Without one, whole steps are not checked."""
         self.only, self.steps, self._is_enough = only, steps, is_enough
         self.records: dict[Definition, Record] = {}
         self.differentiated: set[Definition] = set()

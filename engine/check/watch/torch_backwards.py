@@ -12,12 +12,12 @@ import torch
 from torch.autograd.function import BackwardCFunction
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from ..definitions import Definition
 from ..frameworks.plain import Tensor
 from ..frameworks.torch_graph import nodes_behind
 from ..frameworks.versions import storage_users
 from ..report import Mode
 from ..usage import Usage, layout_of
-from .definitions import Definition
 from .gaps import Gap
 from .recorder import Recorder
 from .torch_functions import definition_of, is_capturing

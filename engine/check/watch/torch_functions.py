@@ -13,12 +13,12 @@ from torch._C import _functorch
 from torch._library import autograd as generator
 from torch.autograd import forward_ad
 
+from ..definitions import Definition, calling_function, calling_module
 from ..frameworks.plain import Tensor
 from ..frameworks.pytorch import PyTorch
 from ..functions import trees
 from ..report import Mode
 from .calls import Call, Callee
-from .definitions import Definition, calling_function, calling_module
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 Autocast = tuple[tuple[str, Any], ...]

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ....kernels.errors import printable
+from ..definitions import Definition
 from ..findings import Check
 from ..functions.signature import name_of
 from ..options import Options, listed
@@ -13,7 +14,6 @@ from ..report import Mode, Report, Verdict
 from . import isolation
 from .call_check import CallCheck, Outcome, undecided
 from .calls import Snapshot
-from .definitions import Definition
 from .gaps import Gap
 from .recorder import Record, Recorder
 from .sampling import Sample

@@ -9,6 +9,7 @@ from ..findings import Check, verdict_on
 from ..options import Names, Options, listed
 from ..replay.kernels import kernels_on_the_cpu
 from ..report import Verdict
+from ..steps.ledger import Ledger
 from .children import children_followed
 from .hooks import finish_pending_calls, hooked
 from .recorder import MEMORY, Recorder, Stop
@@ -71,7 +72,10 @@ def watch(
     options = Options(
         require=require, accept=accept, modes=modes or "reverse", strict=strict, waive=waive
     )
-    recorder, report = Recorder(listed(only), steps, memory), WatchReport()
+    recorder, report = (
+        Recorder(listed(only), steps, memory, ledger=Ledger(memory=8e9)),
+        WatchReport(),
+    )
     examiner = Examiner(recorder, seed, options, Path.cwd(), as_used=not modes)
     try:
         with recording(recorder):

@@ -15,7 +15,7 @@ from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any
 
-from ....kernels.errors import is_ours
+from ...kernels.errors import is_ours
 
 _paths: dict[tuple[int, int], str] = {}
 

@@ -1,0 +1,76 @@
+"""Which steps are checked, and what each check found. It knows no framework."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from ..definitions import Definition
+from ..report import Report
+from .declarations import Declarations
+
+CHEAP = 2**22
+"""A record with fewer elements replays in about a second, so more such steps are checked."""
+THINNING = 32
+"""Of dearer steps, the first two are checked, and then each that is this many times as late."""
+
+
+@dataclass(frozen=True)
+class Blame:
+    """The first place in the backward where the gradient goes wrong."""
+
+    function: str
+    place: str = ""
+    """File and line."""
+    module: str = ""
+    why: str = ""
+
+    def __str__(self) -> str:
+        text = self.function + f" ({self.place})" * bool(self.place)
+        return text + f", in {self.module}" * bool(self.module) + f": {self.why}" * bool(self.why)
+
+
+@dataclass(frozen=True)
+class Judgement:
+    """On one step."""
+
+    number: int
+    """From 1."""
+    report: Report
+    """A row for each parameter. Unless it passed, `reason` is one line that needs no context."""
+    place: str = ""
+    """Of the call that takes the gradient."""
+    blame: Blame | None = None
+    notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+    covered: frozenset[Definition] = frozenset()
+    """The functions that it differentiated itself, and so found right or wrong in their place."""
+    surrogates: frozenset[Definition] = frozenset()
+    """Those that it found to be piecewise constant."""
+    trusted: frozenset[Definition] = frozenset()
+    """The others that it took at their word, and whose own checks must settle them."""
+
+
+@dataclass
+class Ledger:
+    declarations: Declarations = field(default_factory=Declarations)
+    memory: float = 0.0
+    """The most bytes that a step's replay may take."""
+    accept: float = 0.0
+    on_judgement: Callable[[Judgement], object] = lambda _: None
+    steps: int = 0
+    """How many have ended."""
+    judgements: list[Judgement] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    """Those that belong to no one step."""
+    pending: list[Callable[[], None]] = field(default_factory=list)
+    """Checks that wait for the watched code to end, and then `add` their judgements."""
+
+    def add(self, judgement: Judgement) -> None:
+        self.judgements.append(judgement)
+        self.on_judgement(judgement)
+
+
+def is_due(number: int, elements: float) -> bool:
+    """Whether to check the step with this number, if its record is about this large."""
+    if elements < CHEAP:
+        return number <= 4 or number.bit_count() == 1
+    return number <= 2 or any(number == 2 * THINNING**power for power in range(1, 8))
