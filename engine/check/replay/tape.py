@@ -5,11 +5,16 @@ A buffer is a storage, so views, writes in place and `.data` need no entries of 
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
+import torch
 from torch.utils._pytree import tree_leaves
 
+from ..frameworks.layout import may_overlap
 from ..frameworks.plain import Tensor
+
+Line = tuple[str, int]
 
 
 @dataclass(eq=False)
@@ -23,17 +28,58 @@ class Buffer:
 
 
 @dataclass(frozen=True)
+class Stop:
+    """A stop-gradient: `detach`, `.data` or `no_grad`."""
+
+    line: Line
+    is_inner: bool = False
+    """Inside a function's forward, where it means nothing unless a backward runs it again."""
+
+
+@dataclass(frozen=True)
 class View:
+    """Of real numbers. A complex tensor has a last axis of two."""
+
     buffer: Buffer
     offset: int
     shape: tuple[int, ...]
     strides: tuple[int, ...]
+    is_complex: bool = False
+    is_flipped: bool = False
+    """Whether it is read as its conjugate or, if it is real, as its negative."""
+    stop: Stop | None = field(default=None, compare=False)
+    """What it is read through."""
+
+    @classmethod
+    def whole(cls, buffer: Buffer) -> "View":
+        return cls(buffer, 0, (buffer.size,), (1,))
+
+    @cached_property
+    def is_whole(self) -> bool:
+        count = torch.Size(self.shape).numel()
+        return count == self.buffer.size and not may_overlap(self.shape, self.strides)
+
+    @property
+    def distinct(self) -> tuple[slice, ...]:
+        """An index that drops what is broadcast."""
+        return tuple(slice(None if step else 1) for step in self.strides)
 
     def of(self, flat: Tensor) -> Tensor:
         return flat.as_strided(self.shape, self.strides, self.offset)
 
+    def typed(self, real: Tensor) -> Tensor:
+        if not self.is_complex:
+            return -real if self.is_flipped else real
+        tensor = torch.view_as_complex(real)
+        return tensor.conj() if self.is_flipped else tensor
 
-@dataclass(frozen=True)
+    def untyped(self, tensor: Tensor) -> Tensor:
+        if not self.is_complex:
+            return -tensor if self.is_flipped else tensor
+        return torch.view_as_real((tensor.conj() if self.is_flipped else tensor).resolve_conj())
+
+
+@dataclass(frozen=True, eq=False)
 class Op:
     overload: Any
     args: tuple[Any, ...]
@@ -43,36 +89,72 @@ class Op:
     mutated: list[View]
     decisions: list[Any]
     """For each result, what it was if it is an index, a mask or a Python value; or else None."""
-    line: tuple[str, int]
+    line: Line
     choices: Mapping[View, Tensor] = field(default_factory=dict)
     """The floats that it chose among, if it is a maximum or the like."""
 
-    @property
-    def views(self) -> list[View]:
-        leaves = tree_leaves([self.args, self.kwargs, self.results])
-        return [leaf for leaf in leaves if isinstance(leaf, View)]
+    @cached_property
+    def reads(self) -> list[View]:
+        return [leaf for leaf in tree_leaves([self.args, self.kwargs]) if isinstance(leaf, View)]
+
+    @cached_property
+    def writes(self) -> list[View]:
+        return [*filter(None, self.results), *self.mutated]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Given:
     """Values that no replay can make: a random draw, or a float's bits."""
 
     target: View
     values: Tensor
+    is_foreign: bool = False
+    """Whether they were computed out of sight, and so may depend on anything."""
 
     @property
-    def views(self) -> list[View]:
+    def reads(self) -> list[View]:
+        return []
+
+    @property
+    def writes(self) -> list[View]:
         return [self.target]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Kernel:
     launch: Any
     """A Triton launch, with views for its tensors."""
-    views: list[View]
+    reads: list[View]
+
+    @property
+    def writes(self) -> list[View]:
+        return self.reads
 
 
-Entry = Op | Given | Kernel
+@dataclass(frozen=True, eq=False)
+class Tap:
+    """A tensor at one moment, whose values or adjoint a replay may want."""
+
+    view: View
+
+    @property
+    def reads(self) -> list[View]:
+        return [self.view]
+
+    @property
+    def writes(self) -> list[View]:
+        return []
+
+
+Entry = Op | Given | Kernel | Tap
+
+
+def views_of(entry: Entry) -> list[View]:
+    return [*entry.reads, *entry.writes]
+
+
+def copying(source: View, target: View, line: Line) -> Op:
+    return Op(torch.ops.aten.clone.default, (source,), {}, [target], [], [None], line)
 
 
 @dataclass
