@@ -6,6 +6,21 @@ import pytest
 
 from paddle_netop.kernels import registry
 
+SLOW = (
+    "test_right_gradients_pass_and_wrong_ones_fail",
+    "test_every_fault_that_changes_a_gradient_is_blamed_on_its_input",
+    "test_no_drawn_case_of_any_operator_fails",
+    "test_lenet_passes_on_real_digits",
+)
+"""The checker's sweeps, which count as marked `slow`."""
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m selects
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.name.partition("[")[0] in SLOW:
+            item.add_marker(pytest.mark.slow)
+
 
 @dataclass
 class Outcome:

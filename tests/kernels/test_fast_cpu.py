@@ -148,6 +148,7 @@ def results(network, kernels, dtype, feed):
     return run.step()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize(("declared", "sample"), CASES)
 def test_fast_kernels_agree_with_plain_ones(declared, sample, dtype):
@@ -202,6 +203,7 @@ def test_inputs_may_be_views(name):
                 np.testing.assert_allclose(found, expected, 0, 1e-5 * abs(expected).max(initial=1))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 processors")
 @pytest.mark.parametrize("processor", ["x86-64:+sse2", "x86-64-v3:+sse2,+avx"])
 def test_older_processors_get_narrower_vectors(processor):

@@ -33,6 +33,7 @@ CASES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernels", ["plain", "fast"])
 @pytest.mark.parametrize(("description", "variables"), CASES, ids=[c[0]["type"] for c in CASES])
 def test_a_long_sum_is_exact_to_a_few_roundings(description, variables, kernels):

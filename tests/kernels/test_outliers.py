@@ -50,6 +50,7 @@ def assert_confined(network, clean, spoilt, dtype="float32"):
         np.testing.assert_allclose(fast[spared], plain[name][spared], 0, tolerance, err_msg=name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("network", CASES)
 def test_one_value_in_any_input_or_output_gradient(network):
     for clean, spoilt in spoilt_feeds(network, [np.nan, np.inf, -np.inf, -1e5, 1e12]):

@@ -150,6 +150,7 @@ def random_text(seed):
     return "; ".join(lines), [line.split()[0] for line in lines]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(150))
 def test_random_nets(seed):
     (text, written), rng = random_text(seed), np.random.default_rng([1, seed])

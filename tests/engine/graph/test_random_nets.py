@@ -40,6 +40,7 @@ def test_backward_agrees_with_finite_differences(seed):
         np.testing.assert_allclose(actual.get(f"{name}@GRAD", 0), expected, rtol=1e-6, atol=1e-7)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", SEEDS)
 def test_optimising_and_saving_change_nothing(seed, tmp_path):
     whole = read_network(random_document(seed), "random").with_backward()

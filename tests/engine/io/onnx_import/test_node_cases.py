@@ -17,6 +17,7 @@ def single_nodes():
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", sorted(SUPPORTED - WITHOUT_CASES))
 def test_each_case_matches_or_is_refused_by_name(kind, single_nodes, tmp_path):
     cases = [case for case in single_nodes if case.model.graph.node[0].op_type == kind]
