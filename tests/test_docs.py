@@ -10,11 +10,22 @@ from support import ROOT
 
 from paddle_netop.engine import create_op
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+
+
+def words(output, number=float):
+    """Without the rules of tables, whose width changes with a number's last digits."""
+    found = output.replace("─", "").split()
+    return [number(w) if re.fullmatch(r"-?\d+\.\d+(e[-+]\d+)?", w) else w for w in found]
+
+
+def about(number):
+    """Rounding differs between machines."""
+    return pytest.approx(float(number), rel=1e-3, abs=1e-7)
 
 
 # The walk-through, whose first check fails on purpose, has a test of its own.
@@ -29,13 +40,12 @@ def test_commands_run(cli, page):
         for command, shown in re.findall(r"^\$ (.*)\n((?:[^$].*\n)*)", block, re.MULTILINE):
             outcome = cli(command)
             assert outcome.status == 0, (command, outcome.err)
-            assert not shown or outcome.out.split() == shown.split()
+            assert not shown or words(outcome.out) == words(shown, about)
 
 
-def test_the_python_example_runs():
-    (example,) = blocks(ROOT / "docs" / "backward.md", "python")
+def test_the_python_examples_run():
     names = {}
-    exec(example, names)
+    exec("\n".join(blocks(ROOT / "docs" / "api.md", "python")), names)
     assert names["scope"]["loss"] == [3]
 
 
@@ -49,6 +59,16 @@ def test_the_json_examples_load():
 def test_links_lead_to_files(page):
     targets = re.findall(r"\]\(([\w./-]+\.\w+)(?:#[\w-]+)?\)", page.read_text(encoding="utf-8"))
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_headings(page):
+    def anchors(target):
+        headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
+        return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+    links = re.findall(r"\]\(([\w./-]*)#([\w-]+)\)", page.read_text(encoding="utf-8"))
+    assert [(f, a) for f, a in links if a not in anchors(page.parent / (f or page.name))] == []
 
 
 def test_generated_pages_are_current():
