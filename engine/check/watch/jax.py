@@ -27,10 +27,17 @@ from ..frameworks.plain import Kind, Tensor
 from ..frameworks.versions import backward_entries
 from ..functions import trees
 from ..patching import patched, patched_on_this_thread
+from ..steps.jax_functions import (
+    Mark,
+    definition_among,
+    definition_of,
+    definition_of_primitive,
+    scopes_of,
+)
 from ..usage import Usage
 from .calls import Call, Callee
 from .gaps import Gap
-from .jax_functions import definition_among, definition_of, definition_of_primitive
+from .jax_steps import Steps
 from .jax_taps import noting_dy, send, sent_by_twins
 from .recorder import Recorder, Stop
 
@@ -48,20 +55,25 @@ class _Unplaced(Jax):
 
 
 _ADAPTER = _Unplaced()
+_CUSTOM_JVP = jax.custom_jvp.__call__
+"""Without the hooks."""
 _TRACED_FOR = jax.make_user_context()
 """Part of the key of `jit`'s cache, so that traces with and without the hooks stay apart."""
 
 
 @contextmanager
 def hooks(recorder: Recorder) -> Iterator[None]:
-    watcher = _Watcher(recorder, definition_of)
+    steps = recorder.ledger and Steps(recorder, recorder.ledger)
+    watcher = _Watcher(recorder, definition_of, steps)
     with ExitStack() as stack:
+        if steps:
+            stack.enter_context(patched(ad, "linearize", steps.linearize))
         stack.enter_context(watcher.on_calls())
         for trace in ad.JVPTrace, ad.LinearizeTrace:
             stack.enter_context(patched(trace, "process_primitive", watcher.process_primitive))
         for owner, name in backward_entries(jax):
             stack.enter_context(patched(owner, name, watcher.pull))
-        stack.enter_context(sent_by_twins())
+        stack.enter_context(sent_by_twins(steps and steps.paced))
         stack.enter_context(_TRACED_FOR(object()))
         yield
 
@@ -88,8 +100,13 @@ def are_working() -> bool:
 
 
 class _Watcher:
-    def __init__(self, recorder: Recorder, definition_of: Callable[[Any], Definition | None]):
-        self.recorder, self._definition_of = recorder, definition_of
+    def __init__(
+        self,
+        recorder: Recorder,
+        definition_of: Callable[[Any], Definition | None],
+        steps: Steps | None = None,
+    ) -> None:
+        self.recorder, self._definition_of, self._steps = recorder, definition_of, steps
         self._stop = partial(_stop, threading.get_ident())
 
     @contextmanager
@@ -106,12 +123,15 @@ class _Watcher:
             tangents = (trace.to_primal_tangent_pair(x)[1] for x in arguments)
             if any(type(tangent) is not ad.Zero for tangent in tangents):
                 self.recorder.miss(definition, Gap.PRIMITIVE)
+                self._differentiates(definition)
         return process(trace, primitive, *rest)
 
     def pull(self, pull: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         recorder = self.recorder
         with recorder.nested() as is_outermost:
             gradients = pull(*args, **kwargs)
+        if is_outermost and self._steps and recorder.is_recording:
+            self._steps.pulled(args, gradients)
         if is_outermost and recorder.steps and recorder.is_recording:
             # The callback waits for what it is given.
             arrays = [dx for dx in jax.tree.leaves(gradients) if isinstance(dx, jax.Array)]
@@ -120,10 +140,15 @@ class _Watcher:
             recorder.count_pass()
         return gradients
 
+    def _differentiates(self, definition: Definition) -> None:
+        if self._steps:
+            self._steps.differentiates(definition)
+
     def _call(self, call: Callable[..., Any], custom: Any, /, *args: Any, **kwargs: Any) -> Any:
-        result = call(custom, *args, **kwargs)
+        with Mark(definition := self._definition_of(custom)).set():
+            result = call(custom, *args, **kwargs)
         traced = {p: x for p, x in trees.leaves((args, kwargs)) if _is_traced_array(x)}
-        if not (traced and (definition := self._definition_of(custom))):
+        if not (traced and definition):
             return result
         skeleton, caller = trees.replaced((args, kwargs), dict.fromkeys(traced)), _caller()
         paths, tensors = list(traced), [x for x in trees.leaves(result) if _ADAPTER.is_tensor(x[1])]
@@ -135,6 +160,7 @@ class _Watcher:
             moving = {p: dx for p, dx in zip(paths, dxs) if not isinstance(dx, SymbolicZero)}
             if not (moving and (record := self.recorder.record_of(definition))):
                 return ys, dys
+            self._differentiates(definition)
             is_staged = isinstance(jnp.zeros(()) + 0, jax.core.Tracer)
             function = partial(_compiled, custom) if is_staged else partial(custom)
             callee, marked = Callee(definition, _ADAPTER, function, custom), list(moving)
@@ -144,13 +170,14 @@ class _Watcher:
                 if self.recorder.notice(Call(callee, arguments, caller, marked)):
                     self._stop()
 
-            send(xs, receive)
+            send(xs, receive, definition)
             anchor = None if custom.symbolic_zeros else next(iter(moving.values()))
             return ys, [_followed(record.usage, anchor, *each) for each in zip(positions, ys, dys)]
 
         identity = jax.custom_jvp(_results)
         identity.defjvp(rule, symbolic_zeros=True)
-        tapped = identity(list(traced.values()), [y for _, y in outputs.values()])
+        with Mark(is_tap=True).set():
+            tapped = _CUSTOM_JVP(identity, list(traced.values()), [y for _, y in outputs.values()])
         return trees.replaced(result, {path: y for (path, _), y in zip(outputs.values(), tapped)})
 
 
@@ -200,8 +227,7 @@ def _jitted(static: _Static, *arrays: Tensor) -> Any:
 
 
 def _caller() -> str:
-    scopes = [part.name for part in current_name_stack().stack if type(part).__name__ == "Scope"]
-    return ".".join(scopes) or calling_function(jax)
+    return ".".join(scopes_of(current_name_stack())) or calling_function(jax)
 
 
 def _stop(thread: int) -> None:

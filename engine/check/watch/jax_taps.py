@@ -1,26 +1,41 @@
-"""Two primitives that report from inside a JAX program, and leave its compiled code as it was."""
+"""Primitives that report from inside a JAX program, and leave its compiled code as it was."""
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import lru_cache, partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax._src import pjit
-from jax._src.debugging import DebugEffect
+import numpy as np
+from jax._src import core, pjit
+from jax._src.debugging import DebugEffect, OrderedDebugEffect
+from jax._src.interpreters.mlir import wrap_with_sharding_op
 from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
+from ..definitions import Definition
 from ..frameworks.plain import Tensor
 from ..patching import patched
+from ..replay.jax_interpreter import Interpreter
+from ..steps.jax_step import Axis
 
 Receiver = Callable[[Sequence[Tensor]], object]
+Pace = Callable[[Any, Callable[[], object]], object]
+"""Takes a program's jaxpr, and its twin to call or not."""
+MOST_MAPPED = 2**20
+"""If the examples of a `vmap` have more elements, and need not be together, the first is sent."""
 
 
 class _Sending(DebugEffect):  # type: ignore[misc]
     """Allowed wherever a debug callback is."""
+
+    def __eq__(self, other: object) -> bool:  # `jax.export` makes another, and compares
+        return isinstance(other, _Sending)
+
+    def __hash__(self) -> int:
+        return hash(_Sending)
 
 
 class _State(threading.local):
@@ -28,20 +43,28 @@ class _State(threading.local):
 
 
 _SENDING, _state = _Sending(), _State()
-_send_p, _dy_p = Primitive("send_values"), Primitive("note_dy")
+_send_p, _whole_p, _dy_p = map(Primitive, ["send_values", "send_whole", "note_dy"])
 
 
-def send(arrays: Sequence[Tensor], receive: Receiver) -> None:
+def send(arrays: Sequence[Tensor], receive: Receiver, definition: Definition | None = None) -> None:
     """When the arrays have been computed. Under `vmap`, those of the first example."""
-    arrays = list(map(jnp.asarray, arrays))
-    keys = {k: jax.random.key_impl(x) for k, x in enumerate(arrays) if _is_key(x)}
+    plain, restored = _without_keys(arrays)
+    _send_p.bind(*plain, receive=lambda *found: receive(restored(found)), definition=definition)
 
-    def with_keys(*found: Tensor) -> None:
-        wrap = jax.random.wrap_key_data
-        receive([wrap(x, impl=keys[k]) if k in keys else x for k, x in enumerate(found)])
 
-    plain = (jax.random.key_data(x) if k in keys else x for k, x in enumerate(arrays))
-    _send_p.bind(*plain, receive=with_keys)
+def send_whole(arrays: Sequence[Tensor], receive: Callable[..., None]) -> None:
+    """`receive` gets the device's place in a `shard_map`, the axes of `vmap`s, and the arrays."""
+    if core.trace_state_clean():
+        return receive((), (), *arrays)
+    place = list(map(jax.lax.axis_index, jax.sharding.get_abstract_mesh().manual_axes))
+    plain, restored = _without_keys(arrays)
+    count = len(place)
+
+    def received(axes: tuple[Axis, ...], *found: Tensor) -> None:
+        device = tuple(int(np.ravel(x)[0]) for x in found[:count])
+        receive(device, axes, *restored(found[count:]))
+
+    _whole_p.bind(*place, *plain, receive=received, axes=())
 
 
 def noting_dy(note: Callable[[], object], tangent: Tensor, *anchor: Tensor) -> Tensor:
@@ -53,27 +76,28 @@ def noting_dy(note: Callable[[], object], tangent: Tensor, *anchor: Tensor) -> T
 
 
 @contextmanager
-def sent_by_twins() -> Iterator[None]:
+def sent_by_twins(pace: Pace | None = None) -> Iterator[None]:
     """A callback changes how XLA fuses and shards, and so the last bits of the results.
 
-    So a program is compiled without its callbacks, and a twin of it that returns nothing runs
-    first. One that has other effects must run only once, and keeps them.
+    So a program is compiled without its callbacks, and a twin of it that returns and prints
+    nothing runs first. One that has other effects must run only once, and keeps them.
     """
 
     @lru_cache(256)
     def twin_of(jaxpr: Any) -> Any:
-        return jax.jit(lambda *args: jaxpr_as_fun(jaxpr)(*args)[:0])
+        is_quiet = set(jaxpr.effects) == {_SENDING}
+        function = jaxpr_as_fun(jaxpr) if is_quiet else partial(Interpreter(), jaxpr)
+        return jax.jit(lambda *args: function(*args)[:0])
 
     def run(original: Callable[..., Any], /, *args: Any, jaxpr: Any, **params: Any) -> Any:
-        if _state.is_twin or set(jaxpr.effects) != {_SENDING}:
+        if _state.is_twin or not _has_twin(jaxpr):
             return original(*args, jaxpr=jaxpr, **params)
         try:
             _state.is_twin = True
-            twin_of(jaxpr)(*args)
-            _state.is_silent = True
-        except Exception:  # the program itself says what is wrong, if anything is
-            pass
-        try:
+            with suppress(Exception):  # the program itself says what is wrong, if anything is
+                twin = partial(twin_of(jaxpr), *args)
+                pace(jaxpr, twin) if pace else twin()
+                _state.is_silent = True
             return original(*args, jaxpr=jaxpr, **params)
         finally:
             _state.is_twin = _state.is_silent = False
@@ -82,24 +106,71 @@ def sent_by_twins() -> Iterator[None]:
         yield
 
 
+def _has_twin(jaxpr: Any) -> bool:
+    effects = jaxpr.effects
+    return _SENDING in effects and all(
+        isinstance(x, DebugEffect | OrderedDebugEffect) for x in effects
+    )
+
+
+def _without_keys(arrays: Sequence[Tensor]) -> tuple[list[Tensor], Callable[..., list[Tensor]]]:
+    """A callback takes no keys. The function makes them again."""
+    arrays = list(map(jnp.asarray, arrays))
+    keys = {k: jax.random.key_impl(x) for k, x in enumerate(arrays) if _is_key(x)}
+
+    def restored(found: Sequence[Tensor]) -> list[Tensor]:
+        wrap = jax.random.wrap_key_data
+        return [wrap(x, impl=keys[k]) if k in keys else x for k, x in enumerate(found)]
+
+    return [jax.random.key_data(x) if k in keys else x for k, x in enumerate(arrays)], restored
+
+
 def _is_key(array: Tensor) -> bool:
     return bool(jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key))
 
 
-def _sent_now(*arrays: Tensor, receive: Callable[..., None]) -> list[Tensor]:
-    receive(*(x if isinstance(x, jax.Array) else jax.device_put(x) for x in arrays))
+def _receiver(params: dict[str, Any]) -> Any:
+    return partial(params["receive"], params["axes"]) if "axes" in params else params["receive"]
+
+
+def _sent_now(*arrays: Tensor, **params: Any) -> list[Tensor]:
+    _receiver(params)(*(x if isinstance(x, jax.Array) else jax.device_put(x) for x in arrays))
     return []
 
 
-def _sent_later(*arrays: Tensor, receive: Callable[..., None]) -> list[Tensor]:
-    if not _state.is_silent:
-        jax.debug.callback(receive, *arrays)
+def _sent_later(receive: Callable[..., None], *arrays: Tensor) -> list[Tensor]:
+    jax.debug.callback(receive, *arrays)
     return []
 
 
-def _lower_send(context: Any, *arrays: Any, receive: Callable[..., None]) -> Any:
-    # A new function each time, or the trace with the callback would serve for the one without.
-    return mlir.lower_fun(partial(_sent_later, receive=receive))(context, *arrays)
+def _lower_send(context: Any, *arrays: Any, **params: Any) -> Any:
+    if _state.is_silent or context.module_context.lowering_parameters.for_export:
+        return []
+    if getattr(context.module_context.axis_context, "num_devices", 1) > 1:
+        arrays = tuple(map(partial(_replicated, context), arrays, context.avals_in))
+    return mlir.lower_fun(partial(_sent_later, _receiver(params)))(context, *arrays)
+
+
+def _replicated(context: Any, array: Any, aval: Any) -> Any:
+    """XLA logs a warning for each array that goes straight from its shards to a callback."""
+    if not jax.config.jax_use_shardy_partitioner:
+        return array
+    everywhere = jax.sharding.SingleDeviceSharding(jax.devices()[0])._to_sdy_sharding(aval.ndim)
+    return wrap_with_sharding_op(context, array, aval, everywhere)
+
+
+def _send_all(
+    data: Any, arrays: Sequence[Tensor], dims: Sequence[int | None], **params: Any
+) -> Any:
+    name = None if data.name is core.no_axis_name else data.name
+    if data.size and (name is not None or any(k is not None for k in dims)):
+        whole = [batching.bdim_at_front(x, k, data.size) for x, k in zip(arrays, dims)]
+        is_whole = name is not None or sum(x.size for x in whole) <= MOST_MAPPED
+        axis = Axis(name, data.size, data.size if is_whole else 1)
+        arrays, params["axes"] = [x[: axis.kept] for x in whole], (*params["axes"], axis)
+    if data.size:
+        _whole_p.bind(*arrays, **params)
+    return [], []
 
 
 def _send_first(arrays: Sequence[Tensor], axes: Sequence[int | None], **params: Any) -> Any:
@@ -122,13 +193,19 @@ def _transpose_dy(dy: Any, tangent: Any, *anchor: Any, note: Callable[[], object
     return [dy if ad.is_undefined_primal(tangent) else None, *(None for _ in anchor)]
 
 
-_send_p.multiple_results = True
-_send_p.def_impl(_sent_now)
-_send_p.def_effectful_abstract_eval(lambda *_, receive: ([], {_SENDING}))
-mlir.register_lowering(_send_p, _lower_send, cacheable=False)
+def _untouched(primitive: Any, arrays: Sequence[Tensor], _: Any, **params: Any) -> Any:
+    return primitive.bind(*arrays, **params), []
+
+
+for _primitive in _send_p, _whole_p:
+    _primitive.multiple_results = True
+    _primitive.def_impl(_sent_now)
+    _primitive.def_effectful_abstract_eval(lambda *_, **__: ([], {_SENDING}))
+    mlir.register_lowering(_primitive, _lower_send, cacheable=False)
+    ad.primitive_jvps[_primitive] = partial(_untouched, _primitive)
+    ad.primitive_transposes[_primitive] = lambda _, *arrays, **__: [None] * len(arrays)
 batching.primitive_batchers[_send_p] = _send_first
-ad.primitive_jvps[_send_p] = lambda arrays, _, **params: (_send_p.bind(*arrays, **params), [])
-ad.primitive_transposes[_send_p] = lambda _, *arrays, receive: [None] * len(arrays)
+batching.fancy_primitive_batchers[_whole_p] = _send_all
 
 _dy_p.def_impl(_noted)
 _dy_p.def_abstract_eval(lambda tangent, *_, note: tangent)

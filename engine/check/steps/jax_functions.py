@@ -1,14 +1,43 @@
 """From JAX's objects to the functions and rules that users wrote."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from typing import Any
 
 import jax
+from jax._src import source_info_util
 from jax._src.interpreters import ad
 
 from ..definitions import Definition, closed_over
+
+
+@dataclass(frozen=True)
+class Mark:
+    """On the name stack, it says whose call an equation is. It adds nothing to any name."""
+
+    definition: Definition | None = None
+    is_tap: bool = False
+    name: str = ""
+
+    def wrap(self, names: list[str]) -> None:
+        pass
+
+    def set(self) -> AbstractContextManager[Any]:
+        stack = source_info_util.current_name_stack() + source_info_util.NameStack((self,))
+        context: AbstractContextManager[Any] = source_info_util.set_name_stack(stack)
+        return context
+
+    @classmethod
+    def on(cls, equation: Any) -> "Mark":
+        marks = (x for x in reversed(equation.source_info.name_stack.stack) if isinstance(x, cls))
+        return next(marks, cls())
+
+
+def scopes_of(stack: Any) -> list[str]:
+    """Flax and Haiku name one for each module."""
+    return [part.name for part in stack.stack if isinstance(part, source_info_util.Scope)]
 
 
 def definition_of(custom: Any) -> Definition | None:

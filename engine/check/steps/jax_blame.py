@@ -1,0 +1,61 @@
+"""Which rule makes a step's gradient wrong."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from ..functions.formula import FLOOR
+from ..replay.base import Unreplayable
+from .jax_comparison import Comparison
+from .jax_differences import STEPS, dot, length, sides_of
+from .jax_sites import Site
+from .ledger import Blame
+
+MOST_TRIALS = 8
+"""Each compiles a program."""
+
+
+def culprit(comparison: Comparison, j: int) -> Site | None:
+    """The first in the backward whose rule, put in place of its derivative, moves this parameter's
+    gradient. One that makes it what the script got comes first, as two others may cancel."""
+    suspects, moving = _suspects(comparison.programs.sites.all), []
+    if len(suspects) == 1:
+        return suspects[0]
+    for site in suspects[:MOST_TRIALS]:
+        with suppress(Unreplayable):
+            moved, left = _effect(comparison, j, site)
+            if left < 0.01:
+                return site
+            moving += [site] * (moved > 0.01)
+    return next(iter(moving), None)
+
+
+def blame_on(site: Site, why: str) -> Blame:
+    return Blame(site.definition.name, site.definition.place(Path.cwd()), site.module, why)
+
+
+def _suspects(sites: Sequence[Site]) -> list[Site]:
+    """A rule that calls its own function is one suspect. Each function gets a turn before any gets
+    a second."""
+    turns: dict[object, int] = {}
+
+    def turn(site: Site) -> int:
+        turns[site.definition] = turns.get(site.definition, 0) + 1
+        return turns[site.definition]
+
+    open_ = (x for x in sites if x.moving - x.taken and (not x.outer or x.outer.is_checked))
+    return sorted((x for x in open_ if not x.outer or x.outer.definition != x.definition), key=turn)
+
+
+def _effect(comparison: Comparison, j: int, site: Site) -> tuple[float, float]:
+    """How far the rule moves the derivative, and what it leaves, as shares of the error."""
+    claim = comparison.claim[j]
+    if comparison.true and (ruled := comparison.true_trusting(site)):
+        plain, ruled = comparison.true[j], ruled[j]
+    else:
+        moves = comparison.probe(j).directions
+        claim = [dot(claim, move[j]) for move in moves]
+        each = comparison.changes(), comparison.changes(trusted=site)
+        plain, ruled = (sides_of(changes, moves, STEPS[0]).mean(1) for changes in each)
+    error = length(plain - claim) or FLOOR
+    return length(ruled - plain) / error, length(ruled - claim) / error

@@ -1,0 +1,161 @@
+"""The custom rules and the cuts in a step's forward, and which rules are taken at their word."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import jax
+
+from ..definitions import Definition
+from ..frameworks.plain import Tensor
+from ..replay.jax_interpreter import (
+    CUSTOM,
+    OPAQUE,
+    bound,
+    equations,
+    implementation,
+    inner,
+    is_foreign,
+    is_inexact,
+    line_of,
+)
+from .declarations import Declarations
+from .jax_flow import SEARCH, Flow, Reach
+from .jax_functions import Mark, definition_among, definition_of_primitive, scopes_of
+
+_LIBRARY = tuple(os.path.join(jax.__path__[0], "_src", x) for x in ("nn", "ops", "scipy", "numpy"))
+
+
+class Cut(NamedTuple):
+    """A line that calls `stop_gradient`."""
+
+    line: str
+    is_in_rule: bool
+    """In the forward of a custom function, where it has no effect of its own."""
+
+    @classmethod
+    def at(cls, equation: Any, is_in_rule: bool) -> "Cut | None":
+        """None for JAX's own, as in softmax, which change no derivative."""
+        traceback = equation.source_info.traceback
+        codes = traceback.raw_frames()[0] if traceback else []
+        callers = (b for a, b in zip(codes, codes[1:]) if a.co_name == "stop_gradient")
+        is_own = any(code.co_filename.startswith(_LIBRARY) for code in callers)
+        return None if is_own else cls(line_of(equation), is_in_rule)
+
+
+@dataclass(eq=False)
+class Site:
+    """A call of a user's custom function or primitive."""
+
+    equation: Any
+    definition: Definition
+    forward: Any | None
+    module: str
+    outer: "Site | None"
+    is_declared: bool
+    moving: set[int] = field(default_factory=set)
+    """The operands that the parameters reach."""
+
+    @cached_property
+    def is_opaque(self) -> bool:
+        own = equations(self.forward, stop_at=CUSTOM) if self.forward else [self.equation]
+        hidden = (x for x in own if x.primitive.name in OPAQUE or not self.forward)
+        return any(is_inexact(y.aval) for x in hidden for y in x.outvars)
+
+    @cached_property
+    def is_surrogate(self) -> bool:
+        if self.is_opaque or self._reach.decisions >= SEARCH:
+            return False
+        return any(map(self._has_gradient, self._among(self._reach.stepped & ~self._reach.smooth)))
+
+    @cached_property
+    def taken(self) -> frozenset[int]:
+        """The operands for which its rule is taken at its word."""
+        if self.is_declared or self.is_opaque:
+            return frozenset(self.moving)
+        return self._among(self._reach.stepped if self.is_surrogate else 0)
+
+    @property
+    def carries_gradient(self) -> bool:
+        """Whether its rule gives one to an operand that its forward never reads."""
+        return any(map(self._has_gradient, self._among(~self._reach.at_all)))
+
+    @property
+    def is_checked(self) -> bool:
+        """Whether the true derivative goes through its forward, and those that hold it."""
+        return not self.taken and (not self.outer or self.outer.is_checked)
+
+    def ruled(self, operands: Sequence[Tensor], moved: dict[int, Tensor]) -> list[Tensor]:
+        """Its inexact results."""
+        results = bound(self.equation, *(moved.get(k, x) for k, x in enumerate(operands)))
+        return list(filter(is_inexact, results))
+
+    @cached_property
+    def _reach(self) -> Reach:
+        return Flow().from_first(len(self.equation.invars), self.forward)
+
+    def _among(self, bits: int) -> frozenset[int]:
+        return frozenset(k for k in self.moving if bits >> k & 1)
+
+    def _has_gradient(self, k: int) -> bool:
+        def pulled(dys: list[Tensor], xs: list[Tensor]) -> Tensor:
+            return jax.vjp(lambda x: self.ruled(xs, {k: x}), xs[k])[1](dys)
+
+        dys = [y.aval for y in self.equation.outvars if is_inexact(y.aval)]
+        try:
+            closed = jax.make_jaxpr(pulled)(dys, [x.aval for x in self.equation.invars])
+        except Exception:  # as when it needs a mapped axis
+            return True
+        return bool(Flow().from_first(len(dys), closed).at_all)
+
+
+class Sites(Flow):
+    """Those that the first `count` inputs reach. They are in the order of the backward."""
+
+    def __init__(self, forward: Any, count: int, declarations: Declarations) -> None:
+        self._declarations, self._sites = declarations, dict[int, Site]()
+        self._outer: Site | None = None
+        self._scopes: list[str] = []
+        self.cuts: dict[Cut, None] = {}
+        self.reach = self.from_first(count, forward)
+        self.all = list(self._sites.values())[::-1]
+
+    def at(self, equation: Any) -> Site | None:
+        return self._sites.get(id(equation))
+
+    def apply(self, equation: Any, operands: list[Reach]) -> list[Reach]:
+        joined = Reach.joined(operands)
+        if equation.primitive.name == "stop_gradient" and joined.moving | joined.cut:
+            if cut := Cut.at(equation, bool(self._outer)):
+                self.cuts[cut] = None
+                if not self._outer:
+                    return [Reach(stepped=joined.stepped, cut=joined.moving | joined.cut)]
+        outer, scopes = self._outer, self._scopes
+        self._scopes = scopes + scopes_of(equation.source_info.name_stack)
+        if site := self._site(equation) if joined.moving else None:
+            site.moving.update(k for k, x in enumerate(operands) if x.moving)
+            self._outer = site
+        results = super().apply(equation, operands)
+        self._outer, self._scopes = outer, scopes
+        if not site:
+            return results
+        each = zip(results, equation.outvars)  # a rule may pass on what its forward does not
+        return [x._replace(smooth=joined.moving) if is_inexact(y.aval) else x for x, y in each]
+
+    def _site(self, equation: Any) -> Site | None:
+        primitive = equation.primitive
+        if site := self.at(equation):
+            return site
+        if primitive.name in CUSTOM:
+            definition = Mark.on(equation).definition
+        else:
+            own = definition_of_primitive(primitive) if is_foreign(primitive) else None
+            definition = own or definition_among(equation.params)
+        if not (definition and any(is_inexact(y.aval) for y in equation.outvars)):
+            return None
+        forward = inner(equation)[0] if primitive.name in CUSTOM else implementation(equation)
+        module, is_declared = ".".join(self._scopes), self._declarations.trusts(definition)
+        site = Site(equation, definition, forward, module, self._outer, is_declared)
+        return self._sites.setdefault(id(equation), site)
