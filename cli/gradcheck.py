@@ -32,7 +32,7 @@ from .compare import Devices, compare_option, run_comparison
 from .entry import Command, execute
 from .gradcheck_options import function_options, verdict_options
 from .gradcheck_output import WORDS, Output, reporting
-from .gradcheck_script import script_command
+from .gradcheck_script import judge_command, script_command
 from .terminal import Terminal
 
 _EXAMPLES = """\b
@@ -86,6 +86,7 @@ def command() -> None:
 
 
 command.add_command(script_command)
+command.add_command(judge_command)
 
 
 def _parse_attrs(

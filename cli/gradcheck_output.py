@@ -33,21 +33,32 @@ class Output:
     verbose: bool
     layout: Layout = "plain"
 
-    def conclude(self, checks: Sequence[Check], replays: Mapping[int, str], error: str = "") -> int:
-        """Report, and give the exit status. `error` is what cut the checks short."""
-        verdict, command = verdict_on(checks), command_text([PROGRAM, *self.words])
+    def conclude(
+        self,
+        checks: Sequence[Check],
+        replays: Mapping[int, str],
+        error: str = "",
+        steps: Sequence[Check] = (),
+        more: Mapping[str, Any] | None = None,
+    ) -> int:
+        """Report, and give the exit status. `error` is what cut the checks short.
+
+        `steps` have been shown already, and `more` is their part of the JSON.
+        """
+        verdict, command = verdict_on([*steps, *checks]), command_text([PROGRAM, *self.words])
         if error:
             verdict = Verdict.worst([verdict, Verdict.INCONCLUSIVE])
             self.terminal.error(error)
         if self.junit:
-            save_junit(self.junit, command, checks, error)
+            save_junit(self.junit, command, [*checks, *steps], error)
         if self.terminal.wants_json:
             entries = [_entry(check, replays.get(k)) for k, check in enumerate(checks)]
-            document = {"verdict": verdict, "command": command, "checks": entries}
+            document = {"verdict": verdict, "command": command, "checks": entries, **(more or {})}
             self.terminal.json(document | ({"errors": [error]} if error else {}))
         else:
             show_checks(self.terminal, checks, replays, layout=self.layout, verbose=self.verbose)
-            show_verdict(self.terminal, verdict, checks, next(iter(replays.values()), command))
+            command = next(iter(replays.values()), command)
+            show_verdict(self.terminal, verdict, [*steps, *checks], command)
         return BAD_INPUT if error else _STATUS[verdict]
 
     def save_failures(

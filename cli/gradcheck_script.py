@@ -1,4 +1,4 @@
-"""paddle-gradcheck script"""
+"""paddle-gradcheck script, and judge"""
 
 import sys
 from collections.abc import Iterator, Sequence
@@ -7,21 +7,19 @@ from pathlib import Path
 
 import click
 
-from ..engine.check.definitions import Definition
-from ..engine.check.options import Options
 from ..engine.check.report import Mode
-from ..engine.check.usage import Usage
-from ..engine.check.watch.recorder import MEMORY, Record, Recorder
-from ..engine.check.watch.replay import SavedCall, save_call
-from ..engine.check.watch.sampling import Sample, Selection
-from ..engine.check.watch.verdicts import Examiner, Finding
-from ..engine.check.watch.watching import NOTHING, recording
+from ..engine.check.watch.conclusion import Results
+from ..engine.check.watch.records import results_of_records
+from ..engine.check.watch.session import Watch
+from ..engine.check.watch.settings import MEMORY, STEP_MEMORY, Settings
+from ..engine.check.watch.watching import NOTHING
 from ..engine.io.files import require_writable_folder
 from . import options
 from .entry import Command
-from .gradcheck_options import function_options
 from .gradcheck_output import PROGRAM, Output, as_argument, reporting
-from .script import Script, printing_to
+from .script import CommandLine, Script, printing_to
+from .script_options import script_options, verdict_options
+from .script_view import conclude
 from .signals import pythons_signals
 from .streams import pythons_streams
 from .terminal import Terminal, command_text
@@ -29,7 +27,8 @@ from .terminal import Terminal, command_text
 _EXAMPLES = """\b
 Examples:
   paddle-gradcheck script train.py -- --batch-size 8
-  paddle-gradcheck script --steps 2 --only 'Fused*' -m project.train
+  paddle-gradcheck script --steps 2 --surrogate 'Reverse*' -m project.train
+  paddle-gradcheck script --command 'torchrun --nproc-per-node 2 train.py'
 """
 
 
@@ -37,11 +36,11 @@ Examples:
     "script",
     cls=Command,
     epilog=_EXAMPLES,
-    short_help="Check the derivatives in a training script.",
+    short_help="Check the gradients of a training script.",
 )
 @click.argument("words", nargs=-1, type=click.Path(readable=False), metavar="FILE.py [-- ARGS]")
 @click.option("-m", "module", metavar="MODULE", help="Run a module, in place of a file.")
-@click.option("--only", multiple=True, metavar="GLOB", help="Functions to check. Repeatable.")
+@click.option("--command", "line", metavar="'COMMAND'", help="Run a command, such as a launcher.")
 @click.option("--steps", type=click.IntRange(1), metavar="N", help="Stop after N backward passes.")
 @click.option(
     "--memory",
@@ -49,6 +48,18 @@ Examples:
     default=MEMORY,
     metavar="GB",
     help=f"The budget for copies of calls, beyond each function's first; by default, {MEMORY:g}.",
+)
+@click.option(
+    "--step-memory",
+    type=click.FloatRange(0),
+    metavar="GB",
+    help=f"The budget for a step's replay; by default {STEP_MEMORY:g}, or a third of the memory.",
+)
+@options.output_option(
+    "--records",
+    trial=require_writable_folder,
+    metavar="DIR",
+    help="Keep the ranks' records there, for `judge`.",
 )
 @options.output_option(
     "--repro",
@@ -62,104 +73,98 @@ Examples:
     metavar="FILE",
     help="Check only a call that --repro saved.",
 )
-@function_options
+@script_options
 @reporting
 @options.common
 def script_command(
     terminal: Terminal,
     words: Sequence[str],
     module: str | None,
-    only: Sequence[str],
+    line: str | None,
     steps: int | None,
     memory: float,
+    step_memory: float | None,
+    records: Path | None,
     repro: Path | None,
     replay: Path | None,
-    seed: int,
-    modes: Sequence[str],
-    strict: bool,
-    resolution: float | None,
-    accept: float | None,
-    waive: Sequence[str],
+    settings: Settings,
     output: Output,
 ) -> int:
-    """Run a script, and check each hand-written derivative that it calls, on its real tensors.
+    """Run a script, and check that its parameters get the derivative of its loss.
 
-    That covers torch.autograd.Function, torch.library.custom_op, Paddle's PyLayer, and JAX's
-    custom_vjp and custom_jvp. Ctrl-C ends the script early, and checks what it has called.
+    Each hand-written derivative that it calls is also checked alone, on its real tensors. The
+    Python processes that it starts are followed. Ctrl-C ends it early, with the results so far.
     """
-    if not (words or module):
-        raise click.UsageError("give a script, or -m MODULE")
-    script = Script(module, True, words) if module else Script(words[0], False, words[1:])
-    as_used, modes = not modes, modes or [Mode.REVERSE]
-    wanted = Options(require=resolution, accept=accept, modes=modes, strict=strict, waive=waive)
-    saved = SavedCall.read(replay) if replay else None
-    recorder = Recorder(only, steps, memory, saved.fits if saved else None)
-    examiner = Examiner(recorder, seed, wanted, Path.cwd(), as_used=as_used)
+    if bool(words or module) == bool(line):
+        raise click.UsageError("give a script, -m MODULE or --command")
+    script: Script | CommandLine
+    if line:
+        script = CommandLine.of(line)
+    else:
+        script = Script(module, True, words) if module else Script(words[0], False, words[1:])
+    settings = replace(settings, steps=steps, memory=memory, step_memory=step_memory)
+    folders = (str(path.absolute()) if path else "" for path in (repro, replay, records))
+    settings = replace(settings, **dict(zip(["repro", "replay", "records"], folders)))  # type: ignore[arg-type]
 
     with script.surroundings():
-        problem = _run(terminal, script, recorder)
-        if saved:
-            recorder.records = dict(_replayed(recorder, saved))
-        kept = sum(len(record.selection.samples) for record in recorder.records.values())
-        with (
-            printing_to(sys.stderr, terminal.out.file),
-            terminal.progress("checking", kept) as advance,
-        ):
-            findings = examiner.findings(lambda name: advance(f"checked {name}"))
-    if not findings:
-        terminal.note(_why_nothing(recorder, saved))
-    replays = dict(_saved(findings, repro, script, examiner)) if repro else {}
-    checks = [finding.check for finding in findings]
-    return replace(output, layout="script").conclude(checks, replays, problem)
+        watch = Watch(settings, terminal.status)
+        problem = run_watched(terminal, script, watch)
+        with printing_to(sys.stderr, terminal.out.file):
+            results = watch.results(has_failed=bool(problem))
+    if not (results.findings or results.judgements):
+        terminal.note(_why_nothing(watch))
+    replays = dict(_replays(results, script, settings, repro))
+    return conclude(output, results, replays, problem)
 
 
-def _run(terminal: Terminal, script: Script, recorder: Recorder) -> str:
+@click.command("judge", cls=Command, short_help="Judge the records that ranks left in a folder.")
+@click.argument("folder", type=click.Path(path_type=Path, readable=False), metavar="DIR")
+@verdict_options
+@reporting
+@options.common
+def judge_command(terminal: Terminal, folder: Path, settings: Settings, output: Output) -> int:
+    """Judge a job that ran on several machines, each under `script --records DIR`.
+
+    Records hold the code of Triton kernels, so judge only those that you trust.
+    """
+    return conclude(output, results_of_records(folder, settings, terminal.status), {}, "")
+
+
+def run_watched(terminal: Terminal, script: Script | CommandLine, watch: Watch) -> str:
+    """How it failed; empty if it did not."""
     results = terminal.out.file
     stream = sys.stderr if terminal.wants_json else results
     try:
-        with (
-            printing_to(stream, results),
-            pythons_streams(),
-            pythons_signals(),
-            recording(recorder),
-        ):
+        with printing_to(stream, results), pythons_streams(), pythons_signals(), watch.recording():
             return script.run()
     except KeyboardInterrupt:
         terminal.note("interrupted; checking the calls so far")
     return ""
 
 
-def _replayed(recorder: Recorder, saved: SavedCall) -> Iterator[tuple[Definition, Record]]:
-    for definition, record in recorder.records.items():
-        for trait, sample in record.selection.holders.items():
-            if saved.fits(sample.snapshot):
-                selection = Selection({trait: Sample(saved.placed_in(sample.snapshot))})
-                yield definition, Record(1, selection, saved.usage or Usage(is_known=False))
-
-
-def _why_nothing(recorder: Recorder, saved: SavedCall | None) -> str:
-    if saved:
-        return f"the script made no such call of {saved.function}, so nothing was checked"
-    if names := ", ".join(sorted({each.name for each in recorder.differentiated})):
+def _why_nothing(watch: Watch) -> str:
+    if watch.saved:
+        return f"the script made no such call of {watch.saved.function}, so nothing was checked"
+    if names := ", ".join(sorted({each.name for each in watch.recorder.differentiated})):
         return f"--only matches none of {names}, so nothing was checked"
     return NOTHING
 
 
-def _saved(
-    findings: Sequence[Finding], folder: Path, script: Script, examiner: Examiner
+def _replays(
+    results: Results, script: Script | CommandLine, settings: Settings, folder: Path | None
 ) -> Iterator[tuple[int, str]]:
     """The command that replays each failure, by its position."""
-    wanted = examiner.options
-    pairs: list[tuple[str, object]] = [("--seed", examiner.seed), ("--accept", wanted.accept)]
-    pairs += (("--waive", name) for name in wanted.waived)
-    flags = [word for pair in pairs if pair[1] for word in pair] + ["--strict"] * wanted.strict
+    pairs: list[tuple[str, object]] = [("--seed", settings.seed), ("--accept", settings.accept)]
+    pairs += (("--waive", name) for name in settings.waive)
+    pairs += (
+        ("--reference", f"{glob}={x}") for glob, x in settings.declarations.references.items()
+    )
+    flags = [word for pair in pairs if pair[1] for word in pair] + ["--strict"] * settings.strict
     arguments = ["--", *script.arguments] if script.arguments else []
-    for position, finding in enumerate(findings):
-        if finding.check.failed and finding.snapshot:
-            usage = examiner.recorder.records[finding.snapshot.callee.definition].usage
-            label = f"{position + 1} {finding.check.type}"
-            file = save_call(finding.snapshot, usage, as_argument(folder), label)
-            modes = [] if finding.modes == [Mode.REVERSE] else finding.modes
+    for position, finding in enumerate(results.findings):
+        if folder and finding.saved:
+            file = as_argument(folder) / Path(finding.saved).name
+            modes = [] if list(finding.modes) == [Mode.REVERSE] else finding.modes
             words = ["script", *script.words, "--replay", file, *flags]
             words += [*(word for mode in modes for word in ("--mode", mode)), *arguments]
             yield position, command_text([PROGRAM, *words])

@@ -1,8 +1,12 @@
-"""Running a user's script as Python would."""
+"""Running a user's script as Python would, or a command as a shell would."""
 
 import atexit
 import os
+import re
 import runpy
+import shlex
+import shutil
+import subprocess
 import sys
 import sysconfig
 import threading
@@ -14,7 +18,11 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import IO
 
-from ..kernels.errors import is_ours, printable, require
+from ..kernels.errors import InputError, is_ours, printable, require
+
+GRACE = 30.0
+"""Seconds that an interrupted command has to end by itself."""
+_ASSIGNMENT = re.compile(r"\w+=")
 
 
 @dataclass(frozen=True)
@@ -63,6 +71,54 @@ class Script:
             return f"{self.target} raised {type(error).__name__}: {error}"
         _await_threads(before)
         return ""
+
+
+@dataclass(frozen=True)
+class CommandLine:
+    """Any program. Only the Python processes that it starts are watched."""
+
+    line: str
+    arguments: Sequence[str] = ()
+
+    @classmethod
+    def of(cls, line: str) -> "CommandLine":
+        try:
+            program = [word for word in shlex.split(line) if not _ASSIGNMENT.match(word)][:1]
+        except ValueError as error:
+            raise InputError(f"{line}: {str(error).lower()}") from None
+        require(program and shutil.which(program[0], path=_path()), f"{line}: no such program")
+        return cls(line)
+
+    @property
+    def words(self) -> list[str]:
+        return ["--command", self.line]
+
+    @contextmanager
+    def surroundings(self) -> Iterator[None]:
+        sys.path.insert(0, folder := str(Path.cwd()))
+        try:
+            yield
+        finally:
+            sys.path.remove(folder)
+
+    def run(self) -> str:
+        words, environment = shlex.split(self.line), {**os.environ, "PATH": _path()}
+        while _ASSIGNMENT.match(words[0]):
+            environment.update([words.pop(0).split("=", 1)])
+        with subprocess.Popen(words, env=environment) as process:
+            try:
+                status = process.wait()
+            except KeyboardInterrupt:  # from a terminal it has had one too, and is tidying up
+                with suppress(subprocess.TimeoutExpired):
+                    process.wait(GRACE)
+                process.terminate()
+                raise
+        return f"{self.line} exited with {status}" if status else ""
+
+
+def _path() -> str:
+    """This Python's programs come last, so that its environment need not be active."""
+    return os.pathsep.join([os.environ.get("PATH", os.defpath), sysconfig.get_path("scripts")])
 
 
 @contextmanager

@@ -40,6 +40,11 @@ class Terminal:
     def error(self, content: str) -> None:
         self.err.print(Text.assemble(("error: ", "bold red"), text(content)), soft_wrap=True)
 
+    def status(self, content: str) -> None:
+        """Progress as lines, on a terminal only. A bar would fight with a script's own output."""
+        if self.err.is_terminal:
+            self.err.print(text(f"paddle-gradcheck: {content}", "dim"), soft_wrap=True)
+
     def json(self, document: Any) -> None:
         print(json.dumps(strict(document), indent=2, allow_nan=False), file=self.out.file)
 

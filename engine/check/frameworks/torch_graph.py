@@ -1,5 +1,6 @@
 """PyTorch's recorded graph, and a backward for the graphs that `autograd.grad` cannot run."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -9,6 +10,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from ..definitions import Definition
 from ..patching import patched_on_this_thread
 from .plain import Tensor
 
@@ -30,6 +32,14 @@ def nodes_behind(outputs: Iterable[Tensor | GradientEdge]) -> Iterator[Any]:
 def leaves_behind(outputs: Iterable[Tensor | GradientEdge]) -> list[Tensor]:
     kind = torch._C._functions.AccumulateGrad
     return [node.variable for node in nodes_behind(outputs) if isinstance(node, kind)]
+
+
+def native_definition(node: Any) -> Definition | None:
+    """Of a function in C++. PyTorch's own nodes have Python classes, or are in its namespaces."""
+    if isinstance(node, BackwardCFunction) or type(node).__name__ in vars(torch._C._functions):
+        return None
+    name = re.sub(r"^torch::autograd::CppNode<(.*)>$", r"\1", node.name())
+    return None if name.startswith(("torch::", "at::", "c10d::")) else Definition(name, "", 0)
 
 
 def is_reentrant(outputs: Sequence[Tensor]) -> bool:

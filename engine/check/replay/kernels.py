@@ -27,6 +27,8 @@ class _State(threading.local):
 
 
 state = _State()
+listeners: list[Callable[[Any, Callable[[], Any]], Any]] = []
+"""As `on_launch`, on every thread that has none."""
 
 
 def kernels_on_the_cpu() -> AbstractContextManager[None]:

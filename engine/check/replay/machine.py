@@ -271,7 +271,7 @@ def _rewritten(entries: Iterable[Entry]) -> set[Buffer]:
     writes = Counter[Buffer]()
     for entry in entries:
         is_in_place = isinstance(entry, Kernel) or (isinstance(entry, Op) and bool(entry.mutated))
-        for view in entry.writes:
+        for view in entry.reads if isinstance(entry, Kernel) else entry.writes:
             writes[view.buffer] += 1 + is_in_place + (view.buffer.initial is not None)
     return {buffer for buffer, count in writes.items() if count > 1}
 

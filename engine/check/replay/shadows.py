@@ -3,7 +3,6 @@
 A tensor that differs from its shadow was written behind the record's back.
 """
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -24,6 +23,9 @@ class Shadows:
         self.known: dict[Buffer, Tensor] = {}
         self._buffers: dict[Key, tuple[Buffer, StorageWeakRef]] = {}
         """A weak reference keeps the address from being used again."""
+        self._keys: dict[Buffer, Key] = {}
+        self._lent: set[Buffer] = set()
+        """Those whose shadows others hold, and must be copied before they are changed."""
 
     def find(self, tensor: Tensor) -> Buffer | None:
         found = self._buffers.get(key_of(tensor))
@@ -34,13 +36,14 @@ class Shadows:
         flat = flat_of(tensor)
         if not (buffer := self.find(tensor)):
             buffer = Buffer(flat.dtype, 0)
+            self._keys[buffer] = key_of(tensor)
             self._buffers[key_of(tensor)] = buffer, StorageWeakRef(tensor.untyped_storage())
         if buffer not in self.known or flat.numel() > buffer.size:  # `out=` resizes
             is_first = buffer not in self.known
             self.elements += flat.numel() - buffer.size
             buffer.size, self.known[buffer] = flat.numel(), flat.to("cpu", copy=True)
             if is_first and not is_new:
-                buffer.initial = self.known[buffer]
+                buffer.initial = self.values(View.whole(buffer))
         return view_of(tensor, buffer)
 
     def holds(self, tensor: Tensor, view: View) -> bool:
@@ -50,32 +53,31 @@ class Shadows:
 
     def wrote(self, tensor: Tensor) -> View:
         is_known, view = self.find(tensor), self.view(tensor)
-        buffer, flat = view.buffer, flat_of(tensor)
-        if is_known and view.is_whole:  # whoever was lent the old values keeps them
-            self.known[buffer] = flat.to("cpu", copy=True)
-        elif is_known:
-            if self.known[buffer] is buffer.initial:
-                self.known[buffer] = self.known[buffer].clone()
-            view.of(self.known[buffer])[view.distinct].copy_(view.of(flat)[view.distinct])
+        if is_known:
+            self.update(view, flat_of(tensor))
         return view
 
-    def refresh(self, tensor: Tensor) -> None:
-        """All of its storage may have been written."""
-        self.known[self.view(tensor).buffer] = flat_of(tensor).to("cpu", copy=True)
+    def update(self, view: View, flat: Tensor) -> None:
+        buffer = view.buffer
+        if view.is_whole:  # whoever holds the old values keeps them
+            self.known[buffer] = flat.to("cpu", copy=True)
+            return
+        if buffer in self._lent:
+            self._lent.remove(buffer)
+            self.known[buffer] = self.known[buffer].clone()
+        view.of(self.known[buffer])[view.distinct].copy_(view.of(flat)[view.distinct])
 
     def values(self, view: View) -> Tensor:
+        """They stay as they are."""
+        self._lent.add(view.buffer)
         return view.of(self.known[view.buffer])
 
-    def forget(self, tensor: Tensor) -> None:
-        if found := self._buffers.pop(key_of(tensor), None):
-            del self.known[found[0]]
+    def forget(self, buffer: Buffer) -> None:
+        """Its storage gets a new buffer when it is next seen."""
+        del self._buffers[self._keys.pop(buffer)], self.known[buffer]
 
-    def sweep(self) -> Iterator[Buffer]:
-        """Those whose storages have been freed."""
-        for key, (buffer, storage) in list(self._buffers.items()):
-            if storage.expired():
-                del self._buffers[key], self.known[buffer]
-                yield buffer
+    def freed(self) -> list[Buffer]:
+        return [buffer for buffer, storage in self._buffers.values() if storage.expired()]
 
 
 def is_dense(tensor: Tensor) -> bool:

@@ -29,9 +29,11 @@ class Buffer:
 
 @dataclass(frozen=True)
 class Stop:
-    """A stop-gradient: `detach`, `.data` or `no_grad`."""
+    """A stop-gradient."""
 
     line: Line
+    is_detach: bool = True
+    """Or `.data`. The other kind is `no_grad`."""
     is_inner: bool = False
     """Inside a function's forward, where it means nothing unless a backward runs it again."""
 
@@ -108,8 +110,8 @@ class Given:
 
     target: View
     values: Tensor
-    is_foreign: bool = False
-    """Whether they were computed out of sight, and so may depend on anything."""
+    foreign: str = ""
+    """Where they came from, if they were computed out of sight and may depend on anything."""
 
     @property
     def reads(self) -> list[View]:
@@ -125,10 +127,9 @@ class Kernel:
     launch: Any
     """A Triton launch, with views for its tensors."""
     reads: list[View]
-
-    @property
-    def writes(self) -> list[View]:
-        return self.reads
+    writes: list[View]
+    """Those that it may have."""
+    changes: list[View]
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,7 +12,7 @@ from ..frameworks.plain import Tensor
 from ..precision import BFLOAT16
 from . import kernels
 from .base import Opaque, Run, Trace, Unreplayable, place, users_line
-from .shadows import Shadows
+from .shadows import Shadows, flat_of
 from .tape import Buffer, Entry, Given, Kernel, Line, Op, Tape, View, copying
 
 aten = torch.ops.aten
@@ -50,7 +50,7 @@ class Writer:
         self.entries.append(entry)
 
     def choices(self, read: Sequence[View]) -> dict[View, Tensor]:
-        return {view: self.shadows.values(view).clone() for view in read}
+        return {view: self.shadows.values(view) for view in read}
 
     def enter(self, op: Any, arguments: Any, given: Any, result: Any) -> None:
         """`given` is `arguments` with views for tensors, as they were before the op ran."""
@@ -83,9 +83,21 @@ class Writer:
         self.add(Op(op, given[0], given[1], results, changed, decisions, self.line(), choices))
 
     def enter_launch(self, launch: Any, given: Any) -> None:
-        self.add(Kernel(given, given.found(View)))
-        for tensor in launch.found(torch.Tensor):  # it may have written anywhere
-            self.shadows.refresh(tensor)
+        """A store may leave a value as it was, as zeros that are added to zeros do."""
+        shadows, views = self.shadows, given.found(View)
+        tensors = launch.found(torch.Tensor)
+        wholes = [View.whole(shadows.view(tensor).buffer) for tensor in tensors]
+        changes = [x for x, tensor in zip(wholes, tensors) if not shadows.holds(tensor, x)]
+        for view, tensor in zip(wholes, tensors):
+            if view in changes:
+                shadows.update(view, flat_of(tensor))
+        given_ones = (x for x in wholes if x.buffer.initial is not None and x not in changes)
+        untouched = {
+            x.buffer for x in given_ones if shadows.known[x.buffer].view(torch.uint8).any()
+        }
+        aliases = {view.buffer for view in views} - {view.buffer for view in wholes}
+        writes = [view for view in views if view.buffer not in untouched | aliases]
+        self.add(Kernel(given, views, writes, changes))
 
     def _enter_draw(self, op: Any, args: Any, returned: list[Any], results: list[Any]) -> None:
         if op.overloadpacket is aten.native_dropout:
@@ -101,7 +113,7 @@ class Writer:
             is_blind or op.overloadpacket in (aten.bernoulli, aten.multinomial, aten.poisson)
         ):
             raise Unreplayable(f"{name} draws its random numbers inside")
-        self.add(Given(results[0], self.shadows.values(results[0]).clone()))
+        self.add(Given(results[0], self.shadows.values(results[0])))
 
     def _reinterpret(self, tensor: Tensor, view: View, result: Tensor) -> None:
         """Code that clears a float's last bits, as TF32 does, is rounding like any other."""

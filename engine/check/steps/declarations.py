@@ -1,9 +1,11 @@
 """What a user has said about some of a script's functions, each by a glob for its name."""
 
+import pkgutil
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
+from ....kernels.errors import InputError
 from ..definitions import Definition
 
 Value = TypeVar("Value")
@@ -18,6 +20,13 @@ class Declarations:
     """The contracts that are waived for each."""
     references: Mapping[str, object] = field(default_factory=dict)
     """A function, or its name as `module:function`."""
+
+    def with_waivers(self, waivers: Sequence[str]) -> tuple["Declarations", list[str]]:
+        """Takes those of the form GLOB=CONTRACT, and returns the contracts that are for all."""
+        own = {glob: list(names) for glob, names in self.waivers.items()}
+        for glob, _, name in (x.rpartition("=") for x in waivers if "=" in x):
+            own.setdefault(glob, []).append(name)
+        return replace(self, waivers=own), [x for x in waivers if "=" not in x]
 
     def leaves_out(self, definition: Definition) -> bool:
         return definition.matches(self.skip) or bool(
@@ -36,7 +45,15 @@ class Declarations:
         return [name for names in _matching(self.waivers, definition) for name in names]
 
     def reference_for(self, definition: Definition) -> object | None:
-        return next(iter(_matching(self.references, definition)), None)
+        found = next(iter(_matching(self.references, definition)), None)
+        return function_named(found) if isinstance(found, str) else found
+
+
+def function_named(name: str) -> object:
+    try:
+        return pkgutil.resolve_name(name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise InputError(f"the reference {name} cannot be found: {error}") from None
 
 
 def _matching(values: Mapping[str, Value], definition: Definition) -> list[Value]:

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 from ..definitions import Definition
-from ..report import Report
+from ..report import Report, Verdict
 from .declarations import Declarations
 
 CHEAP = 2**22
@@ -22,6 +23,7 @@ class Blame:
     """File and line."""
     module: str = ""
     why: str = ""
+    is_hand_written: bool = False
 
     def __str__(self) -> str:
         text = self.function + f" ({self.place})" * bool(self.place)
@@ -47,6 +49,8 @@ class Judgement:
     """Those that it found to be piecewise constant."""
     trusted: frozenset[Definition] = frozenset()
     """The others that it took at their word, and whose own checks must settle them."""
+    carriers: frozenset[Definition] = frozenset()
+    """Those among them that give a gradient to an input that their forward never reads."""
 
 
 @dataclass
@@ -55,9 +59,14 @@ class Ledger:
     memory: float = 0.0
     """The most bytes that a step's replay may take."""
     accept: float = 0.0
-    on_judgement: Callable[[Judgement], object] = lambda _: None
+    on_progress: Callable[[str], object] = str
+    is_for_comparing: bool = False
+    """Whether every step is recorded, with its modules' outputs, to be set beside another run's."""
+    export: Callable[[Any], None] = lambda _: None
+    """Takes the record of a step that this process cannot judge alone."""
     steps: int = 0
     """How many have ended."""
+    has_backward: bool = False
     judgements: list[Judgement] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     """Those that belong to no one step."""
@@ -66,7 +75,25 @@ class Ledger:
 
     def add(self, judgement: Judgement) -> None:
         self.judgements.append(judgement)
-        self.on_judgement(judgement)
+        self.on_progress(f"step {judgement.number}: {judgement.report.verdict}")
+
+    @property
+    def has_failed(self) -> bool:
+        return any(x.report.verdict == Verdict.FAIL for x in self.judgements)
+
+    def interrupt(self) -> Judgement:
+        reason = "its check was interrupted"
+        self.add(Judgement(self.steps + 1, Report(Verdict.INCONCLUSIVE, (), reason)))
+        return self.judgements[-1]
+
+    def restart(self) -> None:
+        """In a fork, whose parent keeps what there has been."""
+        self.steps, self.has_backward, self.on_progress = 0, False, str
+        self.judgements.clear()
+        self.warnings.clear()
+
+    def warn(self, warning: str) -> None:
+        self.warnings += [warning] * (warning not in self.warnings)
 
 
 def is_due(number: int, elements: float) -> bool:

@@ -14,7 +14,8 @@ from ..report import MOST_ROWS, Culprit, Mode, Report, Verdict
 from ..weights import random_dys
 from .hooks import Unsupported, hooked
 from .recorder import Recorder
-from .verdicts import Examiner
+from .settings import Settings
+from .verdicts import FunctionChecks
 
 LAYER_PARAMETERS = 2
 """A module with more is a model. Checking its parts first costs less than failing on each input."""
@@ -50,9 +51,9 @@ class ModelCheck(FunctionCheck):
                 results_of(function.backward, [*function.inputs, *dys], "backward")
         except (UserCodeError, Unsupported):  # the verdict needs neither the hooks nor this call
             return ()
-        findings = Examiner(recorder, self.seed, options, Path.cwd(), is_for_blame=True).findings()
+        checks = FunctionChecks(recorder, Settings(seed=self.seed), Path.cwd(), None, options)
         return tuple(
             Culprit(found.check.culprit, found.check.report)
-            for found in findings
+            for found in checks.findings()
             if found.check.failed
         )

@@ -13,7 +13,6 @@ from types import ModuleType
 from typing import Any
 
 import torch
-from torch._C._dynamo.eval_frame import set_eval_frame
 from torch._functorch.autograd_function import custom_function_call
 from torch.autograd import forward_ad
 from torch.autograd.function import BackwardCFunction, FunctionMeta
@@ -23,11 +22,12 @@ from ..definitions import Definition
 from ..frameworks.versions import backward_entries
 from ..functions import trees
 from ..patching import once_imported, patched, patched_on_this_thread
+from ..steps.pytorch.mode import unobserved
 from . import torch_functions as functions
 from .gaps import Gap
-from .hooks import counted
 from .recorder import Recorder, Stop
 from .torch_backwards import Backwards
+from .torch_steps import Steps
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,9 @@ def hooks(recorder: Recorder) -> Iterator[None]:
         for owner, name in backward_entries(torch):
             stack.enter_context(patched(owner, name, watcher.run_backward))
         stack.enter_context(once_imported("torch._dynamo", watcher.under_dynamo))
+        if recorder.ledger:
+            watcher.steps = Steps(recorder, recorder.ledger)
+            stack.enter_context(watcher.steps.hooks())
         yield
 
 
@@ -85,7 +88,8 @@ class _WithSetup(torch.autograd.Function):  # type: ignore[misc]
 class _Watcher:
     def __init__(self, recorder: Recorder, definition_of: Callable[[Any], Definition | None]):
         self.recorder, self._definition_of = recorder, definition_of
-        self.backwards = Backwards(recorder, lambda hook: partial(_unobserved, hook))
+        self.backwards = Backwards(recorder, lambda hook: partial(unobserved, hook))
+        self.steps: Steps | None = None
         self._local = threading.local()
 
     @contextmanager
@@ -101,10 +105,15 @@ class _Watcher:
     def under_dynamo(self, dynamo: ModuleType) -> Iterator[None]:
         """It traces a function in place of calling it, and would compile the hooks themselves."""
 
-        def call_apply(trace: Callable[..., Any], variable: Any, /, *args: Any, **kw: Any) -> Any:
-            result = trace(variable, *args, **kw)
+        def call_apply(trace: Any, variable: Any, tracer: Any, /, *args: Any, **kw: Any) -> Any:
+            known = set(tracer.output.nn_modules)
+            result = trace(variable, tracer, *args, **kw)
+            graphs = [x for name, x in tracer.output.nn_modules.items() if name not in known]
             if torch.is_grad_enabled() and (definition := self._definition(variable.fn_cls)):
                 self.recorder.miss(definition, Gap.COMPILED)
+                for graph in graphs if self.steps else ():
+                    if self.steps and isinstance(graph, torch.fx.GraphModule):
+                        self.steps.traced.setdefault(graph, definition)
             return result
 
         dynamo.trace_rules.add(__name__.rpartition(".check.")[0])
@@ -112,12 +121,27 @@ class _Watcher:
             yield
 
     def run_backward(self, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if self.recorder.is_recording:
-            _unobserved(self.backwards.begin, *args[:2])
-        # A checkpoint's inner pass may begin on a device's thread, so the engine is asked.
-        if torch._C._current_graph_task_id() >= 0 or _is_tracing():
+        if Steps.is_judging():
             return run(*args, **kwargs)
-        return counted(self.recorder, run, *args, **kwargs)
+        if self.recorder.is_recording:
+            unobserved(self.backwards.begin, *args[:2])
+        # A checkpoint's inner pass may begin on a device's thread, so the engine is asked.
+        steps, is_inner = self.steps, torch._C._current_graph_task_id() >= 0
+        if _is_tracing():
+            return run(*args, **kwargs)
+        with self.recorder.nested() as is_outermost:
+            if is_inner or not is_outermost:
+                return (
+                    steps.stepper.around_inner_backward(run, args, kwargs)
+                    if steps
+                    else run(*args, **kwargs)
+                )
+            result = steps.around_backward(run, *args, **kwargs) if steps else run(*args, **kwargs)
+        if self.recorder.count_pass(
+            waits=bool(steps and steps.stepper.is_exported and steps.stepper.optimizers)
+        ):
+            raise Stop
+        return result
 
     def _begin(self, initialise: Callable[..., None], context: Any, /, *args: Any) -> None:
         initialise(context, *args)
@@ -134,21 +158,28 @@ class _Watcher:
         return found
 
     def _forward(self, kind: Any, begun: _Begun, own: Any, /, *args: Any, **kwargs: Any) -> Any:
-        definition = None
+        definition, run = None, partial(own, *args, **kwargs)
+        given = args[1:] if args and args[0] is begun.context else args
+        if self.steps and not _is_tracing():
+            written = (
+                getattr(self._local, "transformed", None) if functions.is_transform(kind) else None
+            )
+            run = partial(
+                self.steps.around_call, kind, self._definition(written or kind), begun, given, run
+            )
         if begun.is_taping or begun.has_tangents:
-            given = args[1:] if args and args[0] is begun.context else args
-            definition = _unobserved(self._notice, kind, begun, _is_tracing(), given, kwargs)
+            definition = unobserved(self._notice, kind, begun, _is_tracing(), given, kwargs)
         with self.recorder.nested():
-            result = own(*args, **kwargs)
+            result = run()
         if definition and self.recorder.is_recording:
-            _unobserved(self._follow, begun.context, definition, result)
+            unobserved(self._follow, begun.context, definition, result)
         return result
 
     def _transformed(self, call: Any, op: Any, kind: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Each transform hands the call on to the next, and only the first counts."""
         outer = getattr(self._local, "transformed", None)
         if outer is not kind:
-            _unobserved(self._notice, kind, None, _is_tracing(), args, kwargs)
+            unobserved(self._notice, kind, None, _is_tracing(), args, kwargs)
         self._local.transformed = kind
         try:
             return call(op, kind, *args, **kwargs)
@@ -203,15 +234,3 @@ class _Watcher:
 
 def _is_tracing() -> bool:
     return bool(torch._guards.detect_fake_mode() or torch.compiler.is_compiling())
-
-
-def _unobserved(function: Callable[..., Any], /, *args: Any) -> Any:
-    """Out of sight of the script's modes: a selective checkpoint counts the ops that it sees."""
-    compiler, tracer = set_eval_frame(None), torch._C._get_tracing_state()
-    torch._C._set_tracing_state(None)
-    try:
-        with _disable_current_modes(), torch._C.DisableTorchFunction():
-            return function(*args)
-    finally:
-        torch._C._set_tracing_state(tracer)
-        set_eval_frame(compiler)

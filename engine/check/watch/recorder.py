@@ -3,24 +3,24 @@
 import math
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import Any
 
 from ..definitions import Definition
+from ..steps.declarations import Declarations
 from ..steps.ledger import Ledger
 from ..usage import Usage
 from .calls import Call, Pool, Snapshot
 from .gaps import Gap
 from .sampling import Sample, Selection, make_room
+from .settings import MEMORY
 from .traits import Need, Trait, extremes_of, inward_traits, outward_traits
 
-MEMORY = 1.0
-"""The default budget for copies of calls, in GB."""
 
-
-class Stop(BaseException):
-    """Ends the watched code. Its own `except Exception` lets this through."""
+class Stop(SystemExit):
+    """Ends the watched code, past its own `except Exception`. A child process ends with status 0."""
 
 
 @dataclass
@@ -43,7 +43,7 @@ class Recorder:
 
     def __init__(
         self,
-        only: Sequence[str] = (),
+        declarations: Declarations | None = None,
         steps: int | None = None,
         memory: float = MEMORY,
         is_enough: Callable[[Snapshot], bool] | None = None,
@@ -51,12 +51,16 @@ class Recorder:
     ) -> None:
         self.ledger = ledger
         """Without one, whole steps are not checked."""
-        self.only, self.steps, self._is_enough = only, steps, is_enough
+        self.declarations = declarations or Declarations()
+        self.steps, self._is_enough = steps, is_enough
         self.records: dict[Definition, Record] = {}
         self.differentiated: set[Definition] = set()
         """Whether they were chosen or not."""
         self.passes = 0
-        self.on_pass_in_fork: Callable[[], None] = lambda: None
+        self.is_cut_short = self.has_paddle = False
+        self.on_backward: Callable[[], None] = lambda: None
+        self.on_group: Callable[[int, int, Any], None] = lambda *_: None
+        self.on_fork: list[Callable[[], None]] = []
         self._is_on, self._process = True, os.getpid()
         self._budget, self._pool = memory * 1e9, Pool()
         self._lock, self._local = threading.RLock(), threading.local()
@@ -75,7 +79,7 @@ class Recorder:
     def record_of(self, definition: Definition) -> Record | None:
         """Of a function that is being differentiated; None if it is not wanted."""
         self.differentiated.add(definition)
-        is_chosen = not self.only or definition in self.records or definition.matches(self.only)
+        is_chosen = definition in self.records or not self.declarations.leaves_out(definition)
         if not (self.is_recording and is_chosen):
             return None
         return self.records.get(definition) or self.records.setdefault(definition, Record())
@@ -88,7 +92,9 @@ class Recorder:
         """Whether the watched code should stop now."""
         if not (record := self.record_of(call.callee.definition)):
             return False
+        self.on_backward()
         with self._lock:
+            self.has_paddle |= call.callee.adapter.package == "paddle"
             record.calls += 1
             record.usage.modes.update(call.modes)
             try:
@@ -108,17 +114,33 @@ class Recorder:
         finally:
             self._local.depth = depth
 
-    def count_pass(self) -> bool:
-        """Whether the watched code should stop now."""
-        if os.getpid() != self._process:
-            self.on_pass_in_fork()
-            return False
+    def count_pass(self, waits: bool = False) -> bool:
+        """Whether the watched code should stop now. If it `waits`, that is left to its step."""
+        self.on_backward()
         with self._lock:
             self.passes += self._is_on
-            return self._ends_if(self._is_on and self.passes == self.steps)
+            return self._ends_if(self._is_on and self.passes == self.steps and not waits)
+
+    def count_step(self) -> bool:
+        """The same, after an optimizer's step."""
+        is_in_steps = self.ledger and self.ledger.is_for_comparing
+        count = self.ledger.steps if self.ledger and is_in_steps else self.passes
+        return self._ends_if(bool(self._is_on and self.steps and count >= self.steps))
+
+    def withdraw(self, definition: Definition, gap: Gap) -> None:
+        """Its calls must not be checked alone."""
+        self.records[definition].selection, self.records[definition].gap = Selection(), gap
+
+    def restart(self) -> None:
+        """In a fork, whose parent keeps what there has been."""
+        self.records, self.passes, self._process = {}, 0, os.getpid()
+        self._lock = threading.RLock()
+        for restart in self.on_fork:
+            restart()
 
     def _ends_if(self, is_over: bool) -> bool:
         self._is_on &= not is_over
+        self.is_cut_short |= is_over
         return is_over
 
     def _sampled(self, record: Record, call: Call) -> Snapshot | None:
@@ -139,6 +161,7 @@ class Recorder:
             if not traits:
                 return None
             sample = Sample(Snapshot.of(call, self._pool), min(trait.need for trait in traits))
+            sample.step = self.ledger.steps + 1 if self.ledger else 0
         except Exception as error:
             if not adapter.is_out_of_memory(error):
                 raise

@@ -1,6 +1,7 @@
 """A failing call as a file. The script runs only until it has the function, and then stops."""
 
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -12,11 +13,14 @@ from ....kernels.arrays import Array
 from ....kernels.errors import InputError, located, require
 from ...io.feedfile import read_tensors
 from ...io.files import save_tensors
+from ..definitions import Definition
 from ..functions.signature import name_of
 from ..repro import stem_in
 from ..usage import Usage
 from .calls import Snapshot
 from .objects import PLAIN
+from .recorder import Record, Recorder
+from .sampling import Sample, Selection
 
 FORMAT = 1
 _DESCRIPTION = "call"
@@ -68,6 +72,14 @@ class SavedCall:
 
     def fits(self, live: Snapshot) -> bool:
         return live.callee.definition.name == self.function and _form(live) == self.form
+
+    def records(self, recorder: Recorder) -> Iterator[tuple[Definition, Record]]:
+        """This call, in place of the first that fits it."""
+        for definition, record in recorder.records.items():
+            for trait, sample in record.selection.holders.items():
+                if self.fits(sample.snapshot):
+                    selection = Selection({trait: Sample(self.placed_in(sample.snapshot))})
+                    yield definition, Record(1, selection, self.usage or Usage(is_known=False))
 
     def placed_in(self, live: Snapshot) -> Snapshot:
         """The live call lends the function, the devices, and arguments that no file can hold."""

@@ -24,6 +24,7 @@ class Sample:
     snapshot: Snapshot
     need: Need = Need.BRANCH
     """The most pressing, among the traits that it was kept for."""
+    step: int = 0
 
 
 @dataclass

@@ -1,6 +1,5 @@
 """What PyTorch's backward passes show: how each function is used, and what went unseen."""
 
-import re
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,7 +13,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from ..definitions import Definition
 from ..frameworks.plain import Tensor
-from ..frameworks.torch_graph import nodes_behind
+from ..frameworks.torch_graph import native_definition, nodes_behind
 from ..frameworks.versions import storage_users
 from ..report import Mode
 from ..usage import Usage, layout_of
@@ -81,7 +80,7 @@ class Backwards:
 
     def _unseen(self, node: Any) -> tuple[Definition, Gap] | None:
         if not isinstance(node, BackwardCFunction):
-            native = _native(node)
+            native = native_definition(node)
             return (native, Gap.NATIVE) if native else None
         if node._forward_cls in self._compiled:
             return COMPILED_EARLIER, Gap.COMPILED
@@ -123,14 +122,6 @@ class Backwards:
 
 def _is_compiled(kind: Any) -> bool:
     return hasattr(kind, "_aot_id")
-
-
-def _native(node: Any) -> Definition | None:
-    """PyTorch gives each of its own nodes a Python class, or else has it in its own namespace."""
-    if type(node).__name__ in vars(torch._C._functions):
-        return None
-    name = re.sub(r"^torch::autograd::CppNode<(.*)>$", r"\1", node.name())
-    return None if name.startswith(("torch::", "at::", "c10d::")) else Definition(name, "", 0)
 
 
 def _is_plain(dy: Tensor) -> bool:

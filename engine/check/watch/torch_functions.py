@@ -41,6 +41,11 @@ def definition_of(kind: Any) -> Definition | None:
     return next((each for each in definitions if not each.is_within(torch)), None)
 
 
+def is_transform(kind: Any) -> bool:
+    """Whether `torch.func` has made it, to run a function at one of its levels."""
+    return not issubclass(kind, torch.autograd.Function)
+
+
 def as_written(kind: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
     """The class of a `custom_op` gets its lists flattened, and its keywords in a last argument."""
     if not _is_generated(kind):

@@ -1,93 +1,166 @@
 """From the checks of a function's kept calls to one verdict on it."""
 
+import re
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NoReturn
 
 from ....kernels.errors import printable
 from ..definitions import Definition
 from ..findings import Check
 from ..functions.signature import name_of
 from ..options import Options, listed
+from ..patching import patched
 from ..report import Mode, Report, Verdict
 from . import isolation
 from .call_check import CallCheck, Outcome, undecided
 from .calls import Snapshot
-from .gaps import Gap
+from .conclusion import DECLARED, WORST_FIRST, Finding
+from .gaps import WITHIN_STEPS, Gap
 from .recorder import Record, Recorder
+from .replay import SavedCall, save_call
 from .sampling import Sample
+from .settings import Settings
+from .surrogates import SURROGATE, CheckOrSurrogate
 from .traits import Need
 
 NEVER_RUN = "no gradient reaches it, so it is left out; its own would be wrong"
-_WORST_FIRST = Verdict.FAIL, Verdict.INCONCLUSIVE, Verdict.PASS, Verdict.SKIPPED
+_COLLECTIVE = re.compile("reduce|gather|scatter|all_?to|broadcast|send|recv|barrier")
 Place = Callable[[CallCheck], Outcome]
 
 
 @dataclass(frozen=True)
-class Finding:
-    """The check of one function, on the call that did worst."""
+class _Found:
+    """The check of one call."""
 
     check: Check
-    snapshot: Snapshot | None = None
+    sample: Sample | None = None
     uses: frozenset[Definition] = frozenset()
-    """The others that it differentiates inside."""
-    modes: Sequence[str] = ()
+    """The other functions that it differentiates inside."""
 
 
 @dataclass(frozen=True)
-class Examiner:
+class FunctionChecks:
     recorder: Recorder
-    seed: int
-    options: Options
+    settings: Settings
     folder: Path
     """Places are relative to it."""
-    is_for_blame: bool = False
-    """Whether one failure is enough of a function, which is being probed here already."""
-    as_used: bool = False
-    """Whether the modes are those that the watched code took, in place of the options'."""
+    saved: SavedCall | None = None
+    """If given, it alone is checked."""
+    blame_options: Options | None = None
+    """If given, one failure is enough of a function, which is being probed here already."""
 
-    def findings(self, advance: Callable[[str], object] = str) -> list[Finding]:
-        """Failures first. `advance` gets the name of each function as one of its calls is done."""
-        records, outcomes = self.recorder.records, dict[Sample, Outcome]()
+    def findings(self, on_progress: Callable[[str], object] = str) -> list[Finding]:
+        """Failures first. Ctrl-C leaves the functions that are not done inconclusive."""
+        records = dict(self.saved.records(self.recorder) if self.saved else self.recorder.records)
+        outcomes = dict[Sample, Outcome]()
+        try:
+            with _collectives_refused():
+                self._check_all(records, outcomes, on_progress)
+        except KeyboardInterrupt:
+            for record in records.values():
+                if any(sample not in outcomes for sample in record.selection.samples):
+                    record.gap = record.gap or Gap.INTERRUPTED
+        each = ((key, self._found(key, record, outcomes)) for key, record in records.items())
+        found = {key: finding for key, finding in each if finding}
+        found = {key: _unless_inherited(key, found) for key in found}
+        ranked = sorted(found.items(), key=lambda item: _rank(item[1]))
+        return [
+            self._finding(k, key, x, records[key], outcomes) for k, (key, x) in enumerate(ranked)
+        ]
+
+    def _check_all(
+        self,
+        records: Mapping[Definition, Record],
+        outcomes: dict[Sample, Outcome],
+        on_progress: Callable[[str], object],
+    ) -> None:
+        is_declared = self.settings.declarations.is_surrogate
         with closing(isolation.Worker()) as worker:
             # Those that can run nowhere else come last, as they may cost the rest their device.
-            for elsewhere in [None] if self.is_for_blame else [worker, None]:
+            for elsewhere in [None] if self.blame_options else [worker, None]:
                 for definition, record in records.items():
                     pending = [x for x in record.selection.samples if x not in outcomes]
-                    for sample, outcome in self._outcomes(record, pending, elsewhere):
-                        outcomes[sample] = outcome
-                        advance(definition.name)
-        each = ((key, self._finding(key, record, outcomes)) for key, record in records.items())
-        found = {key: finding for key, finding in each if finding}
-        return sorted((_unless_inherited(key, found) for key in found), key=_rank)
+                    if pending and not is_declared(definition):
+                        on_progress(f"checking {definition.name}")
+                        options = self._options_for(definition, record)
+                        outcomes.update(self._outcomes(options, pending, elsewhere))
+
+    def _finding(
+        self,
+        position: int,
+        definition: Definition,
+        found: _Found,
+        record: Record,
+        outcomes: Mapping[Sample, Outcome],
+    ) -> Finding:
+        done = {x: outcomes[x] for x in record.selection.samples if x in outcomes}
+        failing = {
+            x: outcome for x, outcome in done.items() if outcome.report.verdict == Verdict.FAIL
+        }
+        saved = ""
+        if self.settings.repro and found.check.failed and found.sample:
+            label = f"{position + 1} {found.check.type}"
+            saved = str(
+                save_call(found.sample.snapshot, record.usage, Path(self.settings.repro), label)
+            )
+        return Finding(
+            definition,
+            found.check,
+            tuple(sample.step for sample in failing),
+            bool(failing) and all(SURROGATE in outcome.notes for outcome in failing.values()),
+            set(record.gaps) <= set(WITHIN_STEPS),
+            saved,
+            tuple(listed(self._options_for(definition, record).modes)),
+        )
 
     def _outcomes(
-        self, record: Record, samples: Sequence[Sample], worker: isolation.Worker | None
+        self, options: Options, samples: Sequence[Sample], worker: isolation.Worker | None
     ) -> Iterator[tuple[Sample, Outcome]]:
         """With a worker, of those that can be checked in another process."""
-        jobs = [CallCheck(x.snapshot, self.seed, self._options_for(record)) for x in samples]
+        jobs = [CheckOrSurrogate(x.snapshot, self.settings.seed, options) for x in samples]
         places: list[Place] = [isolation.here]
         if worker and jobs:
             places = _other_processes(jobs, worker)
         for sample, job in zip(samples, jobs):
             if outcome := _outcome(job, places):
                 yield sample, outcome
-                if self.is_for_blame and outcome.report.verdict == Verdict.FAIL:
+                if self.blame_options and outcome.report.verdict == Verdict.FAIL:
                     return
 
-    def _options_for(self, record: Record) -> Options:
-        modes = [mode for mode in Mode if mode in record.usage.modes] if self.as_used else []
-        usage = record.usage if record.usage.is_known else None
-        return replace(self.options, modes=modes or self.options.modes, usage=usage)
+    def _options_for(self, definition: Definition, record: Record) -> Options:
+        usage, declarations = (
+            record.usage if record.usage.is_known else None,
+            self.settings.declarations,
+        )
+        if self.blame_options:
+            return replace(self.blame_options, usage=usage)
+        options, taken = (
+            self.settings.options,
+            [mode for mode in Mode if mode in record.usage.modes],
+        )
+        return replace(
+            options,
+            modes=self.settings.modes or taken or options.modes,
+            waive=[*options.waived, *declarations.waived_for(definition)],
+            reference=declarations.reference_for(definition),  # type: ignore[arg-type]
+            usage=usage,
+        )
 
-    def _finding(
+    def _found(
         self, definition: Definition, record: Record, outcomes: Mapping[Sample, Outcome]
-    ) -> Finding | None:
+    ) -> _Found | None:
         """None if it was traced, and never ran."""
         names = {f"input {k}": name for k, name in enumerate(definition.parameters)}
         base = Check(definition.name, "", undecided(""), calls=record.calls, variables=names)
         base = replace(base, place=printable(definition.place(self.folder)))
+        if self.settings.declarations.is_surrogate(definition):
+            return _Found(
+                replace(base, report=Report(Verdict.SKIPPED, (), DECLARED), notes=(DECLARED,))
+            )
         done = {x: outcomes[x] for x in record.selection.samples if x in outcomes}
         passed = {x: outcome.report for x, outcome in done.items() if outcome.report}
         doubts = [
@@ -95,13 +168,12 @@ class Examiner:
         ]
         extra = [x for x in doubts if passed and _is_dispensable(x)]
 
-        each = [Finding(replace(base, report=undecided(str(gap)))) for gap in record.gaps]
-        modes = listed(self._options_for(record).modes)
+        each = [_Found(replace(base, report=undecided(str(gap)))) for gap in record.gaps]
         for sample, outcome in done.items():
             if sample not in extra:
                 check = replace(base, name=sample.snapshot.caller, report=outcome.report)
-                check = replace(check, notes=outcome.notes)
-                each.append(Finding(check, sample.snapshot, outcome.uses, modes))
+                check = replace(check, notes=tuple(x for x in outcome.notes if x != SURROGATE))
+                each.append(_Found(check, sample, outcome.uses))
         if not each:
             return None
         worst = min(each, key=_rank)
@@ -122,6 +194,24 @@ class Examiner:
         return (
             bool(self.recorder.passes) and is_reverse and not (record.usage.has_run or record.gaps)
         )
+
+
+@contextmanager
+def _collectives_refused() -> Iterator[None]:
+    """The other ranks are not there to answer, so one would hang."""
+
+    def refuse(*_: object, **__: object) -> NoReturn:
+        raise RuntimeError(str(Gap.COLLECTIVE))
+
+    distributed = sys.modules.get("torch.distributed")
+    with ExitStack() as stack:
+        if distributed and distributed.is_available() and distributed.is_initialized():
+            group, functional = distributed.ProcessGroup, sys.modules["torch"].ops._c10d_functional
+            owners = [(group, name) for name in vars(group) if _COLLECTIVE.search(name)]
+            owners += ((functional, name) for name in functional if _COLLECTIVE.search(name))
+            for owner, name in owners if distributed.get_world_size() > 1 else ():
+                stack.enter_context(patched(owner, name, refuse))
+        yield
 
 
 def _other_processes(jobs: Sequence[CallCheck], worker: isolation.Worker) -> list[Place]:
@@ -186,11 +276,11 @@ def _blind_spots_of(snapshot: Snapshot, report: Report, names: Mapping[str, str]
         yield "it reaches parameters through a module, and their gradients were not checked"
 
 
-def _rank(finding: Finding) -> tuple[int, float]:
+def _rank(finding: _Found) -> tuple[int, float]:
     """Among passes, the coarsest first."""
     check = finding.check
     norms = (row.resolution.norm for row in check.report.inputs if row.resolution)
-    return _WORST_FIRST.index(check.verdict), -max(norms, default=0.0) if check.report else 0.0
+    return WORST_FIRST.index(check.verdict), -max(norms, default=0.0) if check.report else 0.0
 
 
 def _coverage(record: Record, failed: int, passed: int, extra: int) -> Iterator[str]:
@@ -208,7 +298,7 @@ def _coverage(record: Record, failed: int, passed: int, extra: int) -> Iterator[
         yield f"{what} did not fit in the memory budget, which --memory raises"
 
 
-def _unless_inherited(definition: Definition, found: Mapping[Definition, Finding]) -> Finding:
+def _unless_inherited(definition: Definition, found: Mapping[Definition, _Found]) -> _Found:
     """A function that recomputes, as a checkpoint does, fails with whatever it runs."""
     finding = found[definition]
     failed = (key for key in found if key in finding.uses and found[key].check.failed)

@@ -1,55 +1,68 @@
 """`with watch() as report:`"""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
-from ....kernels import errors
-from ..findings import Check, verdict_on
-from ..options import Names, Options, listed
-from ..replay.kernels import kernels_on_the_cpu
+from ..findings import Check
+from ..options import Names, UserFunction, listed
 from ..report import Verdict
-from ..steps.ledger import Ledger
-from .children import children_followed
-from .hooks import finish_pending_calls, hooked
-from .recorder import MEMORY, Recorder, Stop
-from .verdicts import Examiner
+from ..steps.declarations import Declarations
+from .conclusion import Results
+from .session import Watch, recording
+from .settings import MEMORY, Settings
 
-NOTHING = "no hand-written derivative was called on a differentiated tensor, so nothing was checked"
+__all__ = ["NOTHING", "WatchReport", "recording", "watch"]
+NOTHING = "no gradient was taken, so nothing was checked"
 
 
 class WatchReport:
-    """A check for each function, failures first. True only on a pass."""
+    """True only on a pass."""
 
     def __init__(self) -> None:
-        self.checks: Sequence[Check] = ()
+        self._results = Results()
+
+    @property
+    def steps(self) -> Sequence[Check]:
+        """A check for each step that was checked."""
+        return self._results.step_checks
+
+    @property
+    def checks(self) -> Sequence[Check]:
+        """One for each hand-written function, failures first."""
+        return self._results.checks
 
     @property
     def verdict(self) -> Verdict:
-        return verdict_on(self.checks)
+        return self._results.verdict
 
     def __bool__(self) -> bool:
         return self.verdict == Verdict.PASS
 
     def __repr__(self) -> str:
-        lines = [f"gradient check: {self.verdict}"] + ([] if self.checks else [NOTHING])
+        lines = [f"gradient check: {self.verdict}"] + [NOTHING] * (
+            not self.checks and not self.steps
+        )
+        for check in self.steps:
+            lines.append(f"step {check.name}: {_outcome(check)}")
+            lines += (f"  {note}" for note in check.notes if f"  {note}" not in lines)
         for check in self.checks:
-            report, unit = check.report, "call" if check.calls == 1 else "calls"
+            unit = "call" if check.calls == 1 else "calls"
             calls = f"{check.coverage} {unit}" if check.calls else check.coverage
-            norms = [row.resolution.norm for row in report.inputs if row.resolution]
-            seen = f"resolution {max(norms):.1e} in norm" if norms else ""
-            outcome = filter(None, [check.verdict, report.cause or report.reason or seen])
-            lines.append(f"{check.culprit}, {calls}: {': '.join(outcome)}")
+            lines.append(f"{check.culprit}, {calls}: {_outcome(check)}")
             lines += (f"  {remark}" for remark in (*check.warnings, *check.notes))
-        return "\n".join(lines)
+        return "\n".join([*lines, *self._results.warnings, *self._results.notes])
 
 
 @contextmanager
 def watch(
     *,
     only: Names = (),
+    skip: Names = (),
+    surrogates: Names = (),
+    references: Mapping[str, UserFunction] | None = None,
     steps: int | None = None,
     memory: float = MEMORY,
+    step_memory: float | None = None,
     seed: int = 0,
     require: float | None = None,
     accept: float | None = None,
@@ -57,38 +70,46 @@ def watch(
     strict: bool = False,
     waive: Names = (),
 ) -> Iterator[WatchReport]:
-    """Check each hand-written derivative that the block calls. The report is filled as it ends.
+    """Check the block's training steps and hand-written derivatives. The report is filled as it ends.
 
-    only: globs for the names of the functions to check.
+    only, skip: globs for the names of the functions to check, and to leave out.
+    surrogates: globs for those whose backward is not meant to be a derivative.
+    references: for a glob, a plain function that those which match must agree with.
     steps: leave the block after this many backward passes.
     memory: the budget in GB for copies of calls, beyond each function's first.
+    step_memory: the budget in GB for the replay of a step.
     modes: by default, the derivatives that the block takes.
+    waive: contracts, each for all functions or as "GLOB=CONTRACT".
 
     The other options are those of `gradcheck`.
     """
-    errors.require(steps is None or steps > 0, f"steps must be above 0, but is {steps}")
-    errors.require(seed >= 0, f"the seed must not be negative, but is {seed}")
-    errors.require(memory >= 0, f"memory must not be negative, but is {memory}")
-    options = Options(
-        require=require, accept=accept, modes=modes or "reverse", strict=strict, waive=waive
+    declarations = Declarations(
+        listed(only), listed(skip), listed(surrogates), {}, references or {}
     )
-    recorder, report = (
-        Recorder(listed(only), steps, memory, ledger=Ledger(memory=8e9)),
-        WatchReport(),
+    declarations, waived = declarations.with_waivers(listed(waive))
+    settings = Settings(
+        declarations,
+        steps,
+        memory,
+        step_memory,
+        seed,
+        require,
+        accept,
+        listed(modes),
+        strict,
+        waived,
     )
-    examiner = Examiner(recorder, seed, options, Path.cwd(), as_used=not modes)
+    watcher, report = Watch(settings), WatchReport()
     try:
-        with recording(recorder):
+        with watcher.recording():
             yield report
     finally:
-        report.checks = [finding.check for finding in examiner.findings()]
+        report._results = watcher.results()
 
 
-@contextmanager
-def recording(recorder: Recorder) -> Iterator[None]:
-    """Until the block ends, or the recorder has enough."""
-    with children_followed(recorder), kernels_on_the_cpu(), hooked(recorder), suppress(Stop):
-        try:
-            yield
-        finally:
-            finish_pending_calls()
+def _outcome(check: Check) -> str:
+    report = check.report
+    norms = [row.resolution.norm for row in report.inputs if row.resolution]
+    seen = f"resolution {max(norms):.1e} in norm" if norms else ""
+    why = report.reason if check.calls is None else report.cause or report.reason
+    return ": ".join(filter(None, [check.verdict, why or seen]))

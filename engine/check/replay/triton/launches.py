@@ -18,7 +18,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from .....kernels.arrays import Array
 from ...frameworks.layout import extent
 from ...patching import patched
-from ..kernels import state
+from ..kernels import listeners, state
 from .arithmetic import Arithmetic
 from .memory import Operand, Storage
 from .programs import Descriptor, run_programs
@@ -79,8 +79,10 @@ def _launch(run: Any, kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwa
     is_on_host = _is_on_host([*args, *kwargs.values()])
     # A script that has chosen the stock interpreter keeps it, outside the checks.
     is_its_own = isinstance(kernel, InterpretedFunction) and state.remembered is None
-    if state.is_launching or is_its_own or not (is_on_host or state.on_launch):
+    on_launch = state.on_launch or next(iter(listeners), None)
+    if state.is_launching or not (on_launch or (is_on_host and not is_its_own)):
         return as_given()
+    is_on_host &= not is_its_own
     if warmup:
         return None if is_on_host else as_given()
     signature = inspect.signature(kernel.fn)
@@ -93,7 +95,7 @@ def _launch(run: Any, kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwa
     action = partial(_on_host, launch) if is_on_host else as_given
     state.is_launching = True
     try:
-        return state.on_launch(launch, action) if state.on_launch else action()
+        return on_launch(launch, action) if on_launch else action()
     finally:
         state.is_launching = False
 

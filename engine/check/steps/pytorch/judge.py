@@ -1,0 +1,176 @@
+"""From a recorded step to a judgement.
+
+A reading of the step starts as the user wrote it. It changes only until formula and truth agree,
+or a mistake is confirmed: a surrogate is recognised, a stop-gradient turns out to be made up for,
+or a call turns out to have no derivative that a replay can take.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from ...definitions import Definition
+from ...replay.base import Unreplayable, place
+from ...replay.tape import Stop
+from ..ledger import Blame, Judgement, Ledger
+from .blame import Culprit, Inspection
+from .collectives import joined
+from .comparison import Comparison, length
+from .graph import Graph
+from .record import Node, Step
+from .replay import Keeps, Reading
+from .replicas import Replicas
+from .verdict import MOST_ROUNDING, Findings, judgement_of, undecided
+
+MOST_READINGS = 8
+MOST_TRIALS = 24, 4
+"""Of stop-gradients, for a step that is cheap to replay and for one that is not."""
+SOLVER = 1e-2
+"""A call that iterates to a tolerance may be this far from its derivative, for its own check to
+judge in its own type."""
+
+
+def judge(steps: Sequence[Step], ledger: Ledger, is_cheap: bool) -> Judgement:
+    """The same step on each rank."""
+    step = joined(steps)
+    if step.problem:
+        return undecided(step, step.problem)
+    try:
+        return _Judge(Graph(step), ledger, is_cheap).judgement()
+    except Unreplayable as problem:
+        if __import__("os").environ.get("DBG"): __import__("traceback").print_exc()
+        return undecided(step, str(problem))
+    except MemoryError:
+        return undecided(step, "its replay ran out of memory")
+    except Exception as error:  # one odd step must not cost the script, or the other verdicts
+        if __import__("os").environ.get("DBG"): __import__("traceback").print_exc()
+        return undecided(step, f"its check raised {error!r}")
+
+
+class _Judge:
+    def __init__(self, graph: Graph, ledger: Ledger, is_cheap: bool) -> None:
+        self.graph, self.ledger, self.is_cheap = graph, ledger, is_cheap
+        self.findings = Findings()
+
+    def judgement(self) -> Judgement:
+        graph, trusts = self.graph, self.ledger.declarations.trusts
+        hooked = frozenset(x for x in graph.nodes if any(map(trusts, x.hooks)) and not x.recomputes)
+        trusted = [x for x in graph.nodes if x.definition and trusts(x.definition)]
+        opaque = [x for x in graph.nodes if x.opaque and not x.recomputes]
+        words = self._words([*trusted, *opaque, *(x for x in hooked if x.is_call)])
+        self._leave_out(words)
+        self.replicas = Replicas(graph)
+        comparison = self._first_comparison(Reading(graph.stops, words, hooked))
+        for _ in range(MOST_READINGS):
+            if comparison.agrees or comparison.replay.foreign or not (better := self._reread(comparison)):
+                break
+            comparison = better
+        if comparison.agrees and graph.step.number == 1:
+            self.findings.notes += self._sizes_of_stops(comparison)
+        return judgement_of(comparison, self.findings)
+
+    def _words(self, nodes: Sequence[Node]) -> frozenset[Node]:
+        found = map(self.graph.with_backward, nodes)
+        return frozenset(node for node in found if node and node.inputs)
+
+    def _leave_out(self, words: frozenset[Node]) -> None:
+        """What a trusted hook or call has a hand in, other than as an input, cannot be judged."""
+        graph, hidden = self.graph, set()
+        for call in (x for x in words if x.is_call):
+            reads = {view.buffer for entry in graph.inside(call) for view in entry.reads}
+            hidden |= reads - {tap.view.buffer for tap in call.inputs.values()}
+        parameters, trusts = graph.step.parameters, self.ledger.declarations.trusts
+        left = [x for x in parameters if any(map(trusts, x.hooks))]
+        left += (x for x in parameters if x.gradient and any(y.view.buffer in hidden for y in x.origins))
+        parameters[:] = [x for x in parameters if x not in left]
+        self.findings.left_out += (x.name for x in left)
+
+    def _compared(self, reading: Reading) -> Comparison:
+        return Comparison(self.graph, reading, self.replicas, self.ledger.accept)
+
+    def _first_comparison(self, reading: Reading) -> Comparison:
+        """Decisions are made anew if they can be, since forward and backward then make them alike."""
+        for keeps in Keeps.NOTHING, Keeps.INDICES:
+            with suppress(Unreplayable):
+                return self._with_least_rounding(self._compared(replace(reading, keeps=keeps)))
+        return self._compared(replace(reading, keeps=Keeps.ALL))
+
+    def _with_least_rounding(self, comparison: Comparison) -> Comparison:
+        """An index that fell otherwise in float64 is no fault of the arithmetic."""
+        worst = max((x / (length(comparison.gaps[p].formula) or 1) for p, x in comparison.rounding.items() if comparison.gaps[p].typical > 1e-3 * comparison.largest), default=0.0)
+        if worst > MOST_ROUNDING:
+            with suppress(Unreplayable):
+                kept = self._compared(replace(comparison.reading, keeps=Keeps.ALL))
+                self.findings.rounding = kept.rounding
+        return comparison
+
+    def _reread(self, comparison: Comparison) -> Comparison | None:
+        """Under a reading that explains more. None if the mismatch stands."""
+        reading, findings = comparison.reading, self.findings
+        comparison.allow_for(self._compared(replace(reading, nudges=True)))
+        if comparison.agrees:
+            return None
+        inspection = Inspection(comparison)
+        if found := inspection.surrogates():
+            findings.surrogates |= found
+            return self._trusting(reading, found)
+        if opened := self._with_stops_opened(comparison):
+            sites = ", ".join(sorted(place(*x.line) for x in reading.stops - opened.reading.stops))
+            findings.notes.append(f"the gradient makes up for the stop-gradient at {sites}")
+            return opened
+        culprit = self._stale(comparison) or inspection.culprit()
+        call = culprit and culprit.call
+        if call and call.definition and call.inputs:
+            if inspection.is_carrier(call):
+                findings.carriers.add(call.definition)
+                return self._trusting(reading, {call.definition})
+            is_solver = call.branches and inspection.disagreement_of(call) < SOLVER
+            if is_solver or not inspection.is_confirmed(call):
+                return self._trusting(reading, {call.definition})
+        findings.blame, findings.is_confirmed = culprit and culprit.blame, True
+        return None
+
+    def _trusting(self, reading: Reading, definitions: set[Definition]) -> Comparison:
+        words = self._words([x for x in self.graph.nodes if x.definition in definitions])
+        self._leave_out(words)
+        self.replicas = Replicas(self.graph)
+        return self._compared(replace(reading, words=reading.words | words))
+
+    def _stale(self, comparison: Comparison) -> Culprit | None:
+        for parameter in comparison.wrong:
+            if comparison.adjoint_of(parameter.retired, comparison.gaps[parameter].true).any():
+                old = parameter.retired[-1].view.buffer
+                scope = self.graph.scopes[self.graph.readers[old][0]]
+                why = "the loss comes from a copy that was made before the optimizer's last step, as autocast's cache is"
+                return Culprit(Blame(parameter.name, place(*scope.line), scope.module, why))
+        return None
+
+    def _with_stops_opened(self, comparison: Comparison) -> Comparison | None:
+        """A step is right too if it is the whole derivative, at some stop-gradients or at all."""
+        reading, best = comparison.reading, comparison
+        if not reading.stops:
+            return None
+        sites = sorted(reading.stops, key=lambda stop: (not stop.is_detach, stop.line))
+        with suppress(Unreplayable):
+            if (whole := self._compared(replace(reading, stops=frozenset()))).agrees:
+                return whole
+            for stop in sites[: MOST_TRIALS[not self.is_cheap]] if len(sites) > 1 else ():
+                trial = self._compared(replace(reading, stops=best.reading.stops - {stop}))
+                best = trial if trial.distance < 0.999 * best.distance else best
+                if best.agrees:
+                    return best
+        return None
+
+    def _sizes_of_stops(self, comparison: Comparison) -> Iterator[str]:
+        stops = sorted(comparison.reading.stops, key=lambda stop: stop.line)
+        by_line = {x.line: frozenset(y for y in stops if y.line == x.line) for x in stops}
+        is_each = self.is_cheap and len(by_line) <= MOST_TRIALS[1]
+        groups: list[frozenset[Stop]] = [*by_line.values()] if is_each else [frozenset(stops)]
+        for group in filter(None, groups):
+            with suppress(Unreplayable):
+                opened = self._compared(replace(comparison.reading, stops=frozenset(stops) - group))
+                gaps = opened.gaps.values()
+                error, size = (sum(x**2 for x in each) ** 0.5 for each in ([g.error for g in gaps], [max(g.size, length(g.formula)) for g in gaps]))
+                if opened.wrong and error > 1e-3 * size:
+                    sites = ", ".join(sorted({place(*stop.line) for stop in group})[:4])
+                    yield f"the stop-gradient at {sites} changes the gradient by {error / size:.0%}"

@@ -1,0 +1,113 @@
+"""Which parameters the ranks hold alike, and so what gradient each is due.
+
+The objective is the sum of the ranks' losses. Replicas are due the sum of their derivatives, and
+the optimizer may see one factor on all, such as a mean.
+"""
+
+import hashlib
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from statistics import median_low
+
+import torch
+
+from ...frameworks.plain import Tensor
+from ...replay.tape import Buffer
+from .collectives import Message
+from .graph import Graph
+from .record import Parameter
+
+Pair = tuple[Tensor, Tensor]
+"""A gradient's formula, and the truth."""
+PARALLEL = 1e-4
+"""Two gradients point the same way if this share of one is left beside the other."""
+
+
+class Replicas:
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        groups: dict[object, list[Parameter]] = defaultdict(list)
+        counts = Counter[object]()
+        for parameter in graph.step.parameters:
+            key = _digest(parameter) if graph.step.ranks > 1 else id(parameter)
+            counts[key, parameter.rank] += 1  # a rank may hold equal ones, such as zeros
+            groups[key, counts[key, parameter.rank]].append(parameter)
+        self.groups = list(groups.values())
+
+    def paired(
+        self, formulas: Mapping[Parameter, Tensor], own: Mapping[Parameter, Tensor]
+    ) -> tuple[float, list[str], dict[Parameter, Pair]]:
+        """The common factor, what was assumed, and each one's formula beside what it is due."""
+        if self.graph.step.ranks == 1:
+            return 1.0, [], {x: (formulas[x], own[x]) for x in formulas}
+        pairs, assumed = {}, {"replicas": list[str](), "shards": list[str]()}
+        for group in self.groups:
+            total = _sum([own[x] for x in group])
+            if all(x.is_partial for x in group):
+                pairs |= dict.fromkeys(group, (_sum([formulas[x] for x in group]), total))
+                continue
+            pairs |= {x: (formulas[x], total) for x in group}
+            if len(group) > 1 and _is_uniform(group[0]) and not _are_equal(formulas, group):
+                are_shards = all(x in self._beside_shards for x in group)
+                assumed["shards" if are_shards else "replicas"].append(group[0].name)
+                pairs |= {x: (formulas[x], own[x]) for x in group if are_shards}
+        factors = [x for pair in pairs.values() if (x := _factor(*pair)) and x > 0]
+        factor = median_low(factors) if factors else 1.0
+        notes = [
+            f"{', '.join(names)} held one value throughout on each rank, and were taken for {kind}"
+            for kind, names in assumed.items()
+            if names
+        ]
+        return factor, notes, {x: (formula, factor * true) for x, (formula, true) in pairs.items()}
+
+    @cached_property
+    def _beside_shards(self) -> set[Parameter]:
+        """Those that meet values which come from a shard, with no collective in between."""
+        lone = (group[0] for group in self.groups if len(group) == 1)
+        sharded = {tap.view.buffer for x in lone for tap in x.origins}
+        met = set[Buffer]()
+        for entry in self.graph.entries:
+            reads = {view.buffer for view in entry.reads}
+            if entry.writes and reads & sharded and not self.graph.scopes[entry].is_backward:
+                met |= reads
+                writes = (view.buffer for view in entry.writes)
+                sharded.update(x for x in writes if not isinstance(x, Message) or x.is_direct)
+            elif entry.writes:
+                sharded -= {view.buffer for view in entry.writes if view.is_whole}
+        parameters = self.graph.step.parameters
+        casts = {
+            read.buffer
+            for entry in self.graph.entries
+            if len(entry.reads) == 1 and any(view.buffer in met for view in entry.writes)
+            for read in entry.reads
+        }
+        return {x for x in parameters if any(y.view.buffer in met | casts for y in x.origins)}
+
+
+def _digest(parameter: Parameter) -> object:
+    if parameter.values is None or (parameter.shard_axis is not None and not parameter.is_replicated):
+        return id(parameter)
+    bits = parameter.values.contiguous().reshape(-1).view(torch.uint8).numpy()
+    return parameter.shape, hashlib.sha1(bits).digest()
+
+
+def _is_uniform(parameter: Parameter) -> bool:
+    flat = parameter.values.reshape(-1) if parameter.values is not None else torch.zeros(0)
+    return bool(len(flat) and (flat == flat[0]).all())
+
+
+def _are_equal(formulas: Mapping[Parameter, Tensor], group: Sequence[Parameter]) -> bool:
+    first = formulas[group[0]]
+    return all(torch.dist(formulas[x], first) <= PARALLEL * first.norm() for x in group)
+
+
+def _factor(formula: Tensor, true: Tensor) -> float | None:
+    if not (size := float(true.square().sum())):
+        return None
+    factor = float((formula * true).sum()) / size
+    return factor if torch.dist(formula, factor * true) <= PARALLEL * formula.norm() else None
+
+
+def _sum(tensors: Sequence[Tensor]) -> Tensor:
+    return sum(tensors[1:], tensors[0])
