@@ -17,6 +17,8 @@ from .base import place
 CALLS = "jit", "pjit", "closed_call", "core_call", "call", "eval_jaxpr", "checkpoint", "remat2"
 CUSTOM = "custom_jvp_call", "custom_vjp_call"
 OPAQUE = "pure_callback", "io_callback", "ffi_call", "pallas_call"
+DRAWS = ("random_gamma",)
+"""Drawn by rejection, with the derivative of their distribution and not of that draw."""
 
 
 class Interpreter:
@@ -75,13 +77,27 @@ class Interpreter:
         return list(jax.lax.while_loop(*self.loop_parts(equation, operands)))
 
     def loop_parts(self, equation: Any, operands: list[Tensor]) -> tuple[Any, Any, list[Tensor]]:
+        """Under `vmap` each example has a condition of its own."""
         params = equation.params
-        first, second = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
-        return (
-            lambda carry: self(params["cond_jaxpr"], *operands[:first], *carry)[0],
-            lambda carry: self(params["body_jaxpr"], *operands[first:second], *carry),
-            operands[second:],
-        )
+        first, fixed = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+
+        def going(carry: list[Tensor]) -> Tensor:
+            return self(params["cond_jaxpr"], *operands[:first], *carry)[0]
+
+        def body(carry: list[Tensor]) -> list[Tensor]:
+            results = self.loop_body(equation, operands, carry)
+            if not (rank := params["cond_jaxpr"].out_avals[0].ndim):
+                return results
+            where = partial(
+                jax.lax.broadcast_in_dim, going(carry), broadcast_dimensions=range(rank)
+            )
+            return [jax.lax.select(where(x.shape), y, x) for x, y in zip(carry, results)]
+
+        return lambda carry: jnp.any(going(carry)), body, operands[fixed:]
+
+    def loop_body(self, equation: Any, operands: list[Tensor], carry: list[Tensor]) -> list[Tensor]:
+        constants = operands[equation.params["cond_nconsts"] : len(operands) - len(carry)]
+        return self(equation.params["body_jaxpr"], *constants, *carry)
 
     def shard_map(self, equation: Any, operands: list[Tensor]) -> Sequence[Tensor]:
         params = equation.params

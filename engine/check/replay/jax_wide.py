@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Iterator, MutableMapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -18,6 +18,7 @@ from ..precision import SINGLE
 from .base import FEW, Unreplayable
 from .jax_interpreter import (
     CUSTOM,
+    DRAWS,
     OPAQUE,
     Interpreter,
     bound,
@@ -35,12 +36,11 @@ from .jax_interpreter import (
 
 MOST_ITERATIONS = 10**6
 """A loop that ended in the script need not end at another point."""
-PROLONGED = 4
 _IDENTITIES = (
     *("stop_gradient", "reduce_precision", "note_dy", "at_base"),
     *("sharding_constraint", "layout_constraint", "device_put", "reshard"),
 )
-_ON_BITS = "bitcast_convert_type", "nextafter"
+_ON_BITS = "bitcast_convert_type", "nextafter", *DRAWS
 _COMBINERS = "reduce", "reduce_window", "select_and_scatter"
 _DROPPED = "precision", "sharding", "out_sharding"
 
@@ -58,11 +58,11 @@ class Compiler:
 
 class Program(Interpreter):
     def __init__(
-        self, closed: Any, compiler: Compiler, is_wide: bool = True, is_prolonged: bool = False
+        self, closed: Any, compiler: Compiler, is_wide: bool = True, prolonged: int = 1
     ) -> None:
-        """A prolonged one runs its solvers for longer."""
+        """Its solvers run `prolonged` times as long as they would."""
         self.closed, self._compiler = closed, compiler
-        self._is_wide, self._is_prolonged = is_wide, is_prolonged
+        self._is_wide, self._prolonged = is_wide, prolonged
         self.opaque_eps = 0.0
         """Of the coarsest type that it still has to compute in."""
         self.rounded_constants: dict[float, float] = {}
@@ -73,7 +73,10 @@ class Program(Interpreter):
 
     def run(self, *arrays: Array) -> list[Array]:
         with _on_the_host():
-            return [np.array(y) for y in self._executable(*self._given(arrays))]
+            try:
+                return [np.array(y) for y in self._executable(*self._given(arrays))]
+            except jax.errors.JaxRuntimeError as error:  # a callback has raised
+                raise Unreplayable("its replay raised an error") from error
 
     def first_not_finite(self, *arrays: Array) -> Any | None:
         """The equation at which the results' NaNs or infinities start."""
@@ -150,23 +153,34 @@ class Program(Interpreter):
         return list(results) if primitive.multiple_results else [results]
 
     def scan(self, equation: Any, operands: list[Tensor]) -> Sequence[Tensor]:
-        if not (self._is_prolonged and iterates(equation)):
+        if not (self._prolonged > 1 and iterates(equation)):
             return super().scan(equation, operands)
         fixed = scan_counts(equation)[0]
         body = partial(self, equation.params["jaxpr"], *operands[:fixed])
-        count = PROLONGED * equation.params["length"]
-        return _repeated(count, lambda carry: body(*carry), operands[fixed:])
+        count = self._prolonged * equation.params["length"]
+        with self._prolonging():
+            return _repeated(count, lambda carry: body(*carry), operands[fixed:])
 
     def loop(self, equation: Any, operands: list[Tensor]) -> Sequence[Tensor]:
         goes_on, body, start = self.loop_parts(equation, operands)
-        count, carry = jax.lax.while_loop(
-            lambda state: goes_on(state[1]) & (state[0] < MOST_ITERATIONS),
-            lambda state: (state[0] + 1, body(state[1])),
-            (0, start),
-        )
-        if self._is_prolonged and not _only_counts(equation):
-            return _repeated((PROLONGED - 1) * (count + 1), body, carry)
-        return list(carry)
+        more = 0 if _only_counts(equation) else self._prolonged - 1
+        with self._prolonging() if more else nullcontext():
+            count, carry = jax.lax.while_loop(
+                lambda state: goes_on(state[1]) & (state[0] < MOST_ITERATIONS),
+                lambda state: (state[0] + 1, body(state[1])),
+                (0, start),
+            )
+            if not more:
+                return list(carry)
+            again = partial(self.loop_body, equation, operands)
+            return _repeated(more * (count + 1), again, carry)
+
+    @contextmanager
+    def _prolonging(self) -> Iterator[None]:
+        """A loop inside a solver, such as a line search, ends where it should."""
+        prolonged, self._prolonged = self._prolonged, 1
+        yield
+        self._prolonged = prolonged
 
     def mesh(self, mesh: Any) -> Any:
         if not (outer := jax.sharding.get_abstract_mesh()).empty:

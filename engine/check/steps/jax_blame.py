@@ -1,18 +1,27 @@
 """Which rule makes a step's gradient wrong."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from ..functions.formula import FLOOR
 from ..replay.base import Unreplayable
 from .jax_comparison import Comparison
-from .jax_differences import STEPS, dot, length, sides_of
+from .jax_differences import dot, length
 from .jax_sites import Site
 from .ledger import Blame
 
 MOST_TRIALS = 8
 """Each compiles a program."""
+
+
+def plain_culprit(comparison: Comparison, j: int) -> Site | None:
+    """One that is no solver, is wrong on its own, and makes most of this parameter's error."""
+    programs = comparison.programs
+    each = {(x.definition, x.outer and x.outer.definition): x for x in programs.sites.all}
+    wrong = {site.definition for site in each.values() if programs.is_wrong_alone(site)}
+    suspects = [site for site in _suspects(programs.sites.all) if site.definition in wrong]
+    return next((x for x, _, left in _trials(comparison, j, suspects) if left < 0.5), None)
 
 
 def culprit(comparison: Comparison, j: int) -> Site | None:
@@ -21,12 +30,10 @@ def culprit(comparison: Comparison, j: int) -> Site | None:
     suspects, moving = _suspects(comparison.programs.sites.all), []
     if len(suspects) == 1:
         return suspects[0]
-    for site in suspects[:MOST_TRIALS]:
-        with suppress(Unreplayable):
-            moved, left = _effect(comparison, j, site)
-            if left < 0.01:
-                return site
-            moving += [site] * (moved > 0.01)
+    for site, moved, left in _trials(comparison, j, suspects):
+        if left < 0.01:
+            return site
+        moving += [site] * (moved > 0.01)
     return next(iter(moving), None)
 
 
@@ -47,6 +54,14 @@ def _suspects(sites: Sequence[Site]) -> list[Site]:
     return sorted((x for x in open_ if not x.outer or x.outer.definition != x.definition), key=turn)
 
 
+def _trials(
+    comparison: Comparison, j: int, suspects: Sequence[Site]
+) -> Iterator[tuple[Site, float, float]]:
+    for site in suspects[:MOST_TRIALS]:
+        with suppress(Unreplayable):
+            yield site, *_effect(comparison, j, site)
+
+
 def _effect(comparison: Comparison, j: int, site: Site) -> tuple[float, float]:
     """How far the rule moves the derivative, and what it leaves, as shares of the error."""
     claim = comparison.claim[j]
@@ -55,7 +70,6 @@ def _effect(comparison: Comparison, j: int, site: Site) -> tuple[float, float]:
     else:
         moves = comparison.probe(j).directions
         claim = [dot(claim, move[j]) for move in moves]
-        each = comparison.changes(), comparison.changes(trusted=site)
-        plain, ruled = (sides_of(changes, moves, STEPS[0]).mean(1) for changes in each)
+        plain, ruled = comparison.slopes(moves), comparison.slopes(moves, trusted=site)
     error = length(plain - claim) or FLOOR
     return length(ruled - plain) / error, length(ruled - claim) / error

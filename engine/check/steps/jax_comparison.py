@@ -5,10 +5,11 @@ at a kink. So finite differences have the last word, wherever they have one.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import combinations, islice
+from typing import NamedTuple
 
 import numpy as np
 
@@ -26,7 +27,7 @@ NEARBY = 1e-4
 """Far enough from a kink for short steps not to cross it."""
 NOTHING = 1e-10
 """A gradient this far below the size that the loss suggests is what float64 leaves of zero."""
-MOST_READINGS = 64
+MOST_READINGS = 32
 FINE = 1e-3
 """A parameter that a joint direction resolves worse than this gets directions of its own."""
 
@@ -51,6 +52,13 @@ class Finding:
         return cls(why_not="finite differences of the loss are too noisy to settle it")
 
 
+class Outcome(NamedTuple):
+    findings: list[Finding]
+    """One for each parameter."""
+    comparison: "Comparison"
+    """That gave them, which may be at another point or read the cuts otherwise."""
+
+
 @dataclass(frozen=True)
 class Comparison:
     programs: Programs
@@ -58,13 +66,15 @@ class Comparison:
     dys: Sequence[Array]
     given: Sequence[Array] | None = None
     """The claim, if it is not the recorded backward's in float64."""
-    is_prolonged: bool = False
+    prolonged: int = 1
     is_nearby: bool = False
+    reading: frozenset[Cut] | None = None
+    """The cuts that hold, if they are not those that the backward meets."""
 
     @cached_property
     def formula(self) -> list[Array]:
         """The outputs, and then the gradients."""
-        program = self.programs.formula(**{"is_prolonged": True} if self.is_prolonged else {})
+        program = self.programs.formula(True, self.prolonged)
         return usable(program).run(*self.inputs, *self.dys)
 
     @property
@@ -73,20 +83,21 @@ class Comparison:
 
     @cached_property
     def true(self) -> Sequence[Array] | None:
-        return None if self.is_prolonged else self.true_trusting(None)
+        is_plain = self.prolonged == 1 and self.reading is None
+        return self.true_trusting(None) if is_plain else None
 
     def true_trusting(self, site: Site | None) -> Sequence[Array] | None:
         program = self.programs.true(site)
         if isinstance(program, Unreplayable):
             return None
-        is_formula = not self.given and program is self.programs.formula()
+        is_formula = not self.given and program is self.programs.formula(True, 1)
         found = self.claim if is_formula else program.run(*self.inputs, *self.dys)[len(self.dys) :]
         return found if all(np.isfinite(x).all() for x in found) else None
 
     @cached_property
     def outputs(self) -> list[Array]:
         """Of the forward alone, where it can be replayed."""
-        if isinstance(self.programs.differences(None, self.is_prolonged), Unreplayable):
+        if isinstance(self.programs.differences(None, self.prolonged), Unreplayable):
             return self.formula[: len(self.dys)]
         return [y[0] for y in self._outputs_around({}, self._meant, None)]
 
@@ -102,48 +113,55 @@ class Comparison:
         return abs(claim - true) > self._allowance(j, true)
 
     def changes(self, holds: frozenset[Cut] | None = None, trusted: Site | None = None) -> Changes:
-        return partial(self._changes, self._meant if holds is None else holds, trusted)
+        return partial(self._changes, self._holds if holds is None else holds, trusted)
+
+    def slopes(
+        self,
+        moves: Sequence[Move],
+        holds: frozenset[Cut] | None = None,
+        trusted: Site | None = None,
+    ) -> Array:
+        """At one step."""
+        changes = self.changes(holds, trusted)
+        return differences.sides_of(changes, moves, differences.STEPS[0]).mean(1)
 
     def probe(self, *positions: int) -> Probe:
         chosen = positions or range(self.programs.count)
         return Probe(self.inputs, {j: self.claim[j] for j in chosen}, self.loss)
 
     @cached_property
-    def outcome(self) -> tuple[list[Finding], list[str]]:
-        """A finding for each parameter, and notes."""
-        by_elements = self.true and list(map(self._by_elements, range(self.programs.count)))
-        agrees = bool(by_elements) and not any(x.differs for x in by_elements or ())
-        program = self.programs.differences(None, self.is_prolonged)
+    def outcome(self) -> Outcome:
+        positions = range(self.programs.count)
+        by_elements = list(map(self._by_elements, positions)) if self.true else []
+        program = self.programs.differences(None, self.prolonged)
         if isinstance(program, Unreplayable):
-            unconfirmed = Finding(why_not=f"a disagreement cannot be confirmed, as {program}")
-            suspects = by_elements or [Finding(differs=True)] * self.programs.count
-            return [unconfirmed if x.differs else x for x in suspects], []
+            suspects = by_elements or [Finding(differs=True) for _ in positions]
+            return self._unconfirmed(suspects, f"as {program}")
         joint = self._probe.measure(self.changes(), self.claim)
-        if by_elements and agrees and not (joint.differs and self.programs.is_linearized):
-            return by_elements, []
+        is_refuted = joint.differs and self.programs.is_linearized
+        if by_elements and not (is_refuted or any(x.differs for x in by_elements)):
+            return Outcome(by_elements, self)
         if joint.agrees:
-            return self._by_differences(joint, self._meant), []
+            return Outcome(self._by_differences(joint), self)
         if joint.is_kink and not (self.is_nearby or self.given):
-            findings, notes = self._nearby.outcome
-            return findings, [*notes, "the loss has a kink here, so a point nearby was checked"]
-        for holds in self._other_readings():
-            if (found := self._probe.measure(self.changes(holds), self.claim)).agrees:
-                lines = ", ".join(sorted({cut.line for cut in self._meant - holds}))
-                note = f"it is the whole derivative, in spite of the stop_gradient at {lines}"
-                return self._by_differences(found, holds), [note] * bool(lines)
-        if by_elements and self.true and joint.differs and not joint.is_staircase:
-            found = self._probe.measure(self.changes(), self.true)
-            if found.agrees:
-                return by_elements, []
-        findings = [self._alone(j, self._meant) for j in range(self.programs.count)]
-        if not self.programs.is_linearized:
-            why = "a disagreement cannot be confirmed through a rule that is taken at its word"
-            return [Finding(why_not=why) if x.differs else x for x in findings], []
-        return findings, []
+            return self._nearby().outcome
+        if self.reading is None and (reading := self._better_reading()) is not None:
+            return replace(self, reading=reading).outcome
+        is_suspect = joint.differs and not joint.is_staircase
+        if is_suspect and self.true and self._probe.measure(self.changes(), self.true).agrees:
+            return Outcome(by_elements, self)
+        findings = list(map(self._alone, positions))
+        if self.programs.is_linearized:
+            return Outcome(findings, self)
+        return self._unconfirmed(findings, "through a rule that is taken at its word")
+
+    @property
+    def made_up_for(self) -> frozenset[Cut]:
+        return self._meant - self._holds
 
     def cut_sizes(self) -> dict[Cut, float]:
         """By how much the gradient would change without each, relative to its norm."""
-        if not self._meant or isinstance(self.programs.differences(None, False), Unreplayable):
+        if not self._kept or isinstance(self.programs.differences(None, 1), Unreplayable):
             return {}
         xs = self.inputs[: self.programs.count]
         size = float(np.median(list(map(size_of, xs))))
@@ -151,8 +169,8 @@ class Comparison:
             {j: size * noise_like(x, (k, j)) for j, x in enumerate(xs)}
             for k in range(differences.DIRECTIONS)
         ]
-        meant = self._slopes(moves, self._meant)
-        opened = {cut: self._slopes(moves, self._meant - {cut}) for cut in self._meant}
+        meant = self.slopes(moves, self._holds)
+        opened = {cut: self.slopes(moves, self._holds - {cut}) for cut in self._kept}
         sizes = {
             x: ratio(length(y - meant), max(length(y), length(meant))) for x, y in opened.items()
         }
@@ -166,7 +184,18 @@ class Comparison:
     def _meant(self) -> frozenset[Cut]:
         return frozenset(cut for cut in self.programs.sites.cuts if not cut.is_in_rule)
 
-    @cached_property
+    @property
+    def _holds(self) -> frozenset[Cut]:
+        return self._meant if self.reading is None else self.reading
+
+    @property
+    def _kept(self) -> frozenset[Cut]:
+        return self._meant & self._holds
+
+    def _unconfirmed(self, suspects: list[Finding], why: str) -> Outcome:
+        unsettled = Finding(why_not=f"a disagreement cannot be confirmed, {why}")
+        return Outcome([unsettled if x.differs else x for x in suspects], self)
+
     def _nearby(self) -> "Comparison":
         xs = enumerate(self.inputs[: self.programs.count])
         moved = [x + NEARBY * size_of(x) * noise_like(x, (j,)) for j, x in xs]
@@ -185,57 +214,50 @@ class Comparison:
             return Finding(resolution=FLOOR)
         return Finding(length(errors) / size, length(errors + self._allowance(j, true)) / size)
 
-    def _by_differences(self, joint: Measure, holds: frozenset[Cut]) -> list[Finding]:
+    def _by_differences(self, joint: Measure) -> list[Finding]:
         def finding(j: int, weight: float) -> Finding:
             if weight == 1 or joint.resolution <= FINE * weight:
                 return Finding(joint.gap, joint.resolution / weight)
-            return self._alone(j, holds)
+            return self._alone(j)
 
         return [finding(j, weight) for j, weight in self._probe.weights.items()]
 
-    def _alone(self, j: int, holds: frozenset[Cut]) -> Finding:
-        return Finding.of(self.probe(j).measure(self.changes(holds), self.claim))
+    def _alone(self, j: int) -> Finding:
+        return Finding.of(self.probe(j).measure(self.changes(), self.claim))
 
-    def _other_readings(self) -> Iterator[frozenset[Cut]]:
-        """Each cut may be meant, or be made up for. Those that one step does not rule out."""
+    def _better_reading(self) -> frozenset[Cut] | None:
+        """Each cut may be meant, or be made up for."""
         cuts, probe = list(self.programs.sites.cuts), self._probe
         if not cuts:
-            return
-        moves = probe.directions[:1]
-        claimed = sum(dot(self.claim[j], x) for j, x in moves[0].items())
+            return None
+        claimed = [sum(dot(self.claim[j], x) for j, x in move.items()) for move in probe.directions]
 
         def gap(holds: frozenset[Cut]) -> float:
-            return abs(self._slopes(moves, holds)[0] - claimed)
+            return length(self.slopes(probe.directions, holds) - claimed) / probe.unit
 
         extremes = frozenset(cuts), frozenset[Cut](), self._meant
         gaps = {holds: gap(holds) for holds in extremes}
-        telling = [
-            cut
-            for cut in cuts
-            if any(abs(gap(x ^ {cut}) - gaps[x]) > FLOOR * probe.unit for x in gaps)
-        ]
+        telling = [cut for cut in cuts if any(abs(gap(x ^ {cut}) - gaps[x]) > FLOOR for x in gaps)]
         flips = (set(x) for n in range(len(telling)) for x in combinations(telling, n + 1))
         gaps |= {self._meant ^ x: gap(self._meant ^ x) for x in islice(flips, MOST_READINGS)}
-        if (
-            gaps[best := min(gaps, key=lambda x: (gaps[x], len(x ^ self._meant)))]
-            < gaps[self._meant]
-        ):
-            yield best
-
-    def _slopes(self, moves: Sequence[Move], holds: frozenset[Cut]) -> Array:
-        return differences.sides_of(self.changes(holds), moves, differences.STEPS[0]).mean(1)
+        best = min(gaps, key=lambda holds: (max(gaps[holds], FLOOR), len(holds ^ self._meant)))
+        return best if gaps[best] < gaps[self._meant] / 4 else None
 
     def _changes(
         self, holds: frozenset[Cut], trusted: Site | None, move: Move
     ) -> tuple[float, float]:
-        ys = self._outputs_around(move, holds, trusted)
+        usable(self.programs.differences(trusted, self.prolonged))
+        try:
+            ys = self._outputs_around(move, holds, trusted)
+        except Unreplayable:  # a check in the script refuses that point
+            return math.nan, math.nan
         behind, ahead = (sum(dot(dy, y[k] - y[0]) for dy, y in zip(self.dys, ys)) for k in (1, 2))
         return behind, ahead
 
     def _outputs_around(
         self, move: Move, holds: frozenset[Cut], trusted: Site | None
     ) -> list[Array]:
-        program = usable(self.programs.differences(trusted, self.is_prolonged))
+        program = usable(self.programs.differences(trusted, self.prolonged))
         xs = enumerate(self.inputs[: self.programs.count])
         flags = np.array([cut in holds for cut in self.programs.sites.cuts], bool)
         return program.run(*self.inputs, *(move.get(j, np.zeros_like(x)) for j, x in xs), flags)

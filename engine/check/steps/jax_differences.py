@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
@@ -98,7 +99,7 @@ def _read(sides: Sequence[Array], claimed: Array, unit: float) -> Measure:
     to the claim, as on a staircase."""
     slopes = [each.mean(1) for each in sides]
     gaps = [_rms(slope - claimed) for slope in slopes]
-    apart = [math.inf, *(_rms(a - b) for a, b in zip(slopes, slopes[1:])), math.inf]
+    apart = [math.inf, *(_rms(a - b) for a, b in pairwise(slopes)), math.inf]
     noises = list(map(min, apart, apart[1:]))
     best, nearest = int(np.argmin(noises)), int(np.argmin(gaps))
     is_staircase = nearest > best and gaps[nearest] < (gaps[best] - 4 * noises[best]) / 2

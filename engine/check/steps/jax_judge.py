@@ -17,19 +17,17 @@ from ..reductions import ratio
 from ..replay.base import Unreplayable
 from ..replay.jax_interpreter import equations, is_inexact, iterates, line_of
 from ..report import InputReport, Report, Resolution, Verdict, Witness
-from .jax_blame import blame_on, culprit
+from .jax_blame import blame_on, culprit, plain_culprit
 from .jax_comparison import Comparison, Finding, usable
-from .jax_differences import length, measure, size_of
+from .jax_differences import CHANCE, length, measure, size_of
 from .jax_programs import Programs
-from .jax_sites import Site
 from .jax_step import Step
 from .ledger import Blame, Judgement
 
 MOST_ROUNDING = 0.1
 """Beyond this, a right formula is of little use."""
-MOST_TOLERANCE = 0.05
-"""A solver whose early end accounts for more has not converged."""
 MOST_LISTED = 3
+PROLONGED = 4
 
 
 @dataclass(frozen=True)
@@ -54,6 +52,8 @@ class Slack:
 
 SOLVER = Slack(1e-3, 5e-3, "a solver's tolerance")
 """For a loop whose error more iterations do not show, such as an adaptive integrator's."""
+UNTRIED_SOLVER = replace(SOLVER, fails=0.1)
+EARLY_END = Slack(0.05, math.inf, "a solver that ends early")
 
 
 class Judge:
@@ -82,7 +82,7 @@ class Judge:
             tuple(self.warnings),
             covered=frozenset(covered - unchecked if report.inputs else ()),
             surrogates=frozenset(surrogates),
-            trusted=frozenset({site.definition for site in taken} - surrogates),
+            trusted=frozenset({x.definition for x in taken if x.definition.file} - surrogates),
         )
 
     def _report(self) -> Report:
@@ -130,12 +130,16 @@ class Judge:
             return replace(self.exact, given=self.shipped)
         return self.exact
 
+    @property
+    def _settled(self) -> Comparison:
+        return self._comparison.outcome.comparison
+
     def _is_rounding(self, formula: Sequence[Array]) -> bool:
         """Whether a replay in the script's own types strays about as far as the script did."""
         far = [j for j, x in enumerate(formula) if self._rounding(j, x) > self._usual_rounding]
         if not far:
             return True
-        narrow = usable(self.programs.formula(is_wide=False)).run(*self.step.inputs, *self.step.dys)
+        narrow = usable(self.programs.formula(False, 1)).run(*self.step.inputs, *self.step.dys)
         again = list(map(_wide, narrow[len(self.step.dys) :]))
         each = ((length(self.shipped[j] - formula[j]), length(again[j] - formula[j])) for j in far)
         return not any(shipped > 10 * replayed for shipped, replayed in each)
@@ -150,23 +154,35 @@ class Judge:
         return ratio(length(self.shipped[j] - formula), size)
 
     def _findings(self) -> list[Finding]:
-        comparison = self._comparison
-        findings, notes = comparison.outcome
-        self.notes += notes
+        findings, settled = self._comparison.outcome
+        self.notes += [
+            "the loss has a kink here, so a point nearby was checked"
+        ] * settled.is_nearby
+        if lines := _listed(sorted({cut.line for cut in settled.made_up_for})):
+            self.notes.append(f"the backward makes up for the stop_gradient at {lines}")
         if not self._is_the_loss():
             why = "its replay computes another loss than the script did"
             return [Finding(why_not=why)] * len(findings)
         for slack in self._slacks():
             findings = self._excused(findings, slack)
-        if any(x.differs for x in findings) and not comparison.given:
-            findings = self._beyond_tolerance(findings)
-        if site := any(x.differs for x in findings) and self._culprit(findings):
-            if site.carries_gradient:
-                why = f"{site.definition.name} gives a gradient to an input that it never reads"
-                return [Finding(x.error, why_not=why) if x.differs else x for x in findings]
-        loops = equations(site.forward if site else self.programs.forward)
-        if any(x.differs for x in findings) and any(x.primitive.name == "while" for x in loops):
-            findings = self._excused(findings, SOLVER)
+        return self._blamed(findings) if any(x.differs for x in findings) else findings
+
+    def _blamed(self, findings: list[Finding]) -> list[Finding]:
+        """Solvers are slow to try, so a rule that is plainly wrong is looked for first."""
+        if not (site := plain_culprit(self._settled, _worst(findings))):
+            later = self._prolonged()
+            findings = self._beyond_tolerance(findings, later) if later else findings
+            if not any(x.differs for x in findings):
+                return findings
+            site = culprit(self._settled, _worst(findings))
+            loops = equations(site.forward if site else self.programs.forward)
+            if any(x.primitive.name == "while" for x in loops):
+                findings = self._excused(findings, SOLVER if later else UNTRIED_SOLVER)
+        if site and site.carries_gradient:
+            why = f"{site.definition.name} gives a gradient to an input that it never reads"
+            return [Finding(x.error, why_not=why) if x.differs else x for x in findings]
+        if site and any(x.differs for x in findings):
+            self.blame = blame_on(site, "its rule is not the derivative of its forward")
         return findings
 
     def _is_the_loss(self) -> bool:
@@ -180,13 +196,13 @@ class Judge:
     def _slacks(self) -> Iterator[Slack]:
         if self.accept:
             yield Slack(self.accept, self.accept, "the accepted error")
-        made = [self.programs.differences(None, False)]
+        made = [self.programs.differences(None, 1)]
         if self._comparison.given:
             limit = max(5e-3, 4 * self._eps)
             is_sure = self._eps < 1e-6 and not self.programs.taken
             yield Slack(limit, 5 * limit if is_sure else math.inf, "rounding or Python state")
         else:
-            made.append(formula := usable(self.programs.formula()))
+            made.append(formula := usable(self.programs.formula(True, 1)))
             known = getattr(made[0], "rounded_constants", {})
             if typed := [eps for x, eps in formula.rounded_constants.items() if x not in known]:
                 yield Slack(max(typed), 2 * max(typed), "a constant in half precision")
@@ -200,33 +216,32 @@ class Judge:
             self.notes.append(f"it is up to {_share(max(errors))} off, {slack.excuse}")
         return after
 
-    def _beyond_tolerance(self, findings: list[Finding]) -> list[Finding]:
-        """An error that goes away when the solvers run for longer is their tolerance."""
-        if not any(map(iterates, equations(self.programs.backward))):
+    def _prolonged(self) -> Comparison | None:
+        """With the solvers run for longer, unless that makes another function of it."""
+        settled = self._settled
+        if settled.given or not any(map(iterates, equations(self.programs.backward))):
+            return None
+        with suppress(Unreplayable):
+            longer = replace(settled, prolonged=PROLONGED)
+            is_same = _distance(settled, longer) <= MOST_ROUNDING
+            if is_same and not any(x.why_not for x in longer.outcome.findings):
+                return longer
+        return None
+
+    def _beyond_tolerance(self, findings: list[Finding], longer: Comparison) -> list[Finding]:
+        """An error that goes away when the solvers run for longer is their tolerance. So is one
+        of the order by which they still wander."""
+        later = longer.outcome.findings
+        gone = [j for j, x in enumerate(findings) if later[j].error < x.error / PROLONGED]
+        excused = dict(zip(gone, self._excused([findings[j] for j in gone], EARLY_END)))
+        findings = [excused.get(j, finding) for j, finding in enumerate(findings)]
+        if not any(x.differs for x in findings):
             return findings
-        longer = replace(self.exact, is_prolonged=True)
-        try:
-            later = longer.outcome[0]
-        except Unreplayable:
-            return findings
-
-        def settled(j: int, before: Finding, after: Finding) -> Finding:
-            if not before.differs or after.why_not or after.error > before.error / 4:
-                return before
-            moved = ratio(
-                length(longer.claim[j] - self.exact.claim[j]), length(self.exact.claim[j])
-            )
-            limit = MOST_TOLERANCE if moved <= MOST_TOLERANCE else 0.0
-            slack = Slack(limit, math.inf, "a solver that ends early")
-            return self._excused([before], slack)[0]
-
-        return list(map(settled, range(len(findings)), findings, later))
-
-    def _culprit(self, findings: Sequence[Finding]) -> Site | None:
-        worst = max(range(len(findings)), key=lambda j: findings[j].differs * findings[j].error)
-        if site := culprit(self._comparison, worst):
-            self.blame = blame_on(site, "its rule is not the derivative of its forward")
-        return site
+        moves = longer.probe(_worst(findings)).directions
+        early, late = (replace(longer, prolonged=n * PROLONGED).slopes(moves) for n in (1, 2))
+        limit = CHANCE * float(np.nan_to_num(ratio(length(late - early), length(early))))
+        wandering = Slack(min(limit, EARLY_END.passes), 3 * limit, "a solver that never settles")
+        return self._excused(findings, wandering)
 
     # What is reported
 
@@ -260,7 +275,7 @@ class Judge:
         return replace(Report.of(rows), reason=reason)
 
     def _explained(self, j: int, row: InputReport) -> InputReport:
-        comparison, x = self._comparison, self.exact.inputs[j]
+        comparison, x = self._settled, self._settled.inputs[j]
         claim, true = comparison.claim[j], comparison.true and comparison.true[j]
         if np.iscomplexobj(x):
             return row
@@ -292,7 +307,7 @@ class Judge:
                     why = "the gradient overflows float16, as it may while a loss scale settles"
                     return Report(Verdict.SKIPPED, (), why)
         with suppress(Exception):
-            narrow = usable(self.programs.formula(is_wide=False))
+            narrow = usable(self.programs.formula(False, 1))
             with self.step.function.tracing():
                 equation = narrow.first_not_finite(*self.step.inputs, *self.step.dys)
             if equation:
@@ -306,7 +321,7 @@ class Judge:
         return self._failed(rows, wrong, reason)
 
     def _cuts(self) -> list[str]:
-        sizes = sorted(self._comparison.cut_sizes().items(), key=lambda pair: -pair[1])
+        sizes = sorted(self._settled.cut_sizes().items(), key=lambda pair: -pair[1])
         return [
             f"the stop_gradient at {cut.line} changes the gradient by about {_share(size)}"
             for cut, size in sizes[:MOST_LISTED]
@@ -323,6 +338,16 @@ class Judge:
     def _blank(self, j: int, verdict: Verdict) -> InputReport:
         x = self.step.inputs[j]
         return InputReport(self.names[j], x.shape, str(x.dtype), verdict)
+
+
+def _distance(one: Comparison, other: Comparison) -> float:
+    """Between their formulas' gradients."""
+    gaps = [length(a - b) for a, b in zip(one.claim, other.claim)]
+    return ratio(length(gaps), length(list(map(length, one.claim))))
+
+
+def _worst(findings: Sequence[Finding]) -> int:
+    return max(range(len(findings)), key=lambda j: (findings[j].differs, findings[j].error))
 
 
 def _agrees(finding: Finding) -> bool:

@@ -4,20 +4,34 @@ Each is first made in the script's own types, where its rules run as they did, a
 """
 
 from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from functools import cache, cached_property, partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import batching
 
 from ..definitions import Definition
 from ..frameworks.plain import Tensor
+from ..functions.formula import FLOOR
 from ..replay.base import Unreplayable
-from ..replay.jax_interpreter import CUSTOM, Interpreter, bound, equations, inner, is_inexact
+from ..replay.jax_interpreter import (
+    CUSTOM,
+    Interpreter,
+    bound,
+    equations,
+    implementation,
+    inner,
+    is_foreign,
+    is_inexact,
+    iterates,
+)
 from ..replay.jax_wide import Compiler, Program
 from .declarations import Declarations
+from .jax_differences import length
 from .jax_functions import Mark, definition_of_primitive
 from .jax_sites import Cut, Site, Sites
 
@@ -42,7 +56,10 @@ class Programs:
             self.sites = Sites(forward, count, declarations)
             self.taken = [site for site in self.sites.all if site.taken]
         self.formula, self.true = cache(self._formula), cache(self._true)
-        self.differences = cache(self._differences)
+        self.differences, self.is_wrong_alone = (
+            cache(self._differences),
+            cache(self._is_wrong_alone),
+        )
         self.is_linearized = True
         """Whether the differences follow every rule that is taken at its word."""
 
@@ -61,19 +78,31 @@ class Programs:
             }
         return set(filter(None, found))
 
-    def _formula(self, is_wide: bool = True, is_prolonged: bool = False) -> Program | Unreplayable:
-        return self._made("backward", lambda: self.backward, is_wide, is_prolonged)
+    def _is_wrong_alone(self, site: Site) -> bool:
+        """At made-up values, which is a hint and no more."""
+        rng, wanted = np.random.default_rng(0), sorted(site.moving)
+        with suppress(Exception):
+            with self._compiler.tracing():
+                pullbacks = [site.pullback(wanted, has_rule) for has_rule in (False, True)]
+            if any(iterates(x) for closed in pullbacks for x in equations(closed)):
+                return False
+            avals = pullbacks[0].in_avals
+            xs = [(rng.random(x.shape) * is_inexact(x)).astype(x.dtype) for x in avals]
+            plain, ruled = (Program(closed, self._compiler).run(*xs) for closed in pullbacks)
+            return any(length(a - b) > FLOOR * length(a) for a, b in zip(plain, ruled))
+        return False
 
-    def _true(self, trusted: Site | None = None) -> Program | Unreplayable:
+    def _formula(self, is_wide: bool, prolonged: int) -> Program | Unreplayable:
+        return self._made("backward", lambda: self.backward, is_wide, prolonged)
+
+    def _true(self, trusted: Site | None) -> Program | Unreplayable:
         if not (self.sites.all and any(site.moving - site.taken for site in self.sites.all)):
-            return self.formula()
+            return self.formula(True, 1)
         forward = partial(_WithoutRules(self.sites, trusted), self.forward)
         return self._made("derivative", lambda: self._traced_backward(forward))
 
-    def _differences(
-        self, trusted: Site | None = None, is_prolonged: bool = False
-    ) -> Program | Unreplayable:
-        """Takes the inputs, a move and which cuts hold. Gives the outputs here, behind and ahead."""
+    def _differences(self, trusted: Site | None, prolonged: int) -> Program | Unreplayable:
+        """From the inputs, a move and which cuts hold, to the outputs here, behind and ahead."""
         sites, avals = self.sites, self.forward.in_avals
 
         def outputs(inputs: list[Tensor], move: list[Tensor], holds: Tensor) -> list[Tensor]:
@@ -86,7 +115,7 @@ class Programs:
 
         holds = jax.ShapeDtypeStruct((len(sites.cuts),), bool)
         trace = partial(jax.make_jaxpr(outputs), avals, avals[: self.count], holds)
-        return self._made("forward", trace, is_prolonged=is_prolonged)
+        return self._made("forward", trace, prolonged=prolonged)
 
     def _traced_backward(self, forward: Callable[..., list[Tensor]]) -> Any:
         def backward(inputs: list[Tensor], dys: list[Tensor]) -> list[Tensor]:
@@ -98,12 +127,12 @@ class Programs:
             return jax.make_jaxpr(backward)(self.forward.in_avals, self.forward.out_avals)
 
     def _made(
-        self, what: str, trace: Callable[[], Any], is_wide: bool = True, is_prolonged: bool = False
+        self, what: str, trace: Callable[[], Any], is_wide: bool = True, prolonged: int = 1
     ) -> Program | Unreplayable:
         try:
             with self._compiler.tracing():
                 closed = trace()
-            return Program(closed, self._compiler, is_wide, is_prolonged)
+            return Program(closed, self._compiler, is_wide, prolonged)
         except Unreplayable as error:
             return error
         except Exception as error:
@@ -132,6 +161,8 @@ class _WithoutRules(Interpreter):
             return [self.cut(cut, operands[0])]
         if name in CUSTOM and Mark.on(equation).is_tap:
             return self(inner(equation)[0], *operands)
+        if _is_guard(equation):
+            return self(implementation(equation), *operands)
         if name == "custom_lin":
             return [jnp.zeros(y.aval.shape, y.aval.dtype) for y in equation.outvars]
         return bound(equation, *operands) if equation.outvars or name != "send_values" else []
@@ -193,6 +224,12 @@ class _Frozen(_WithoutRules):
             return self.inside(site, operands)
         at_base = [base[k] if k in taken else x for k, x in enumerate(operands)]
         return _plus(self.inside(site, at_base), change(move))
+
+
+def _is_guard(equation: Any) -> bool:
+    """A library's identity, which is there to refuse transformations that it does not expect."""
+    seen = equation.outvars and is_foreign(equation.primitive) and implementation(equation)
+    return bool(seen and not seen.eqns)
 
 
 def _with(change: Callable[..., Tensor], xs: list[Tensor], where: Collection[int]) -> list[Tensor]:

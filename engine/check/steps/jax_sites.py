@@ -1,20 +1,22 @@
 """The custom rules and the cuts in a step's forward, and which rules are taken at their word."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import pairwise
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
+from jax.extend.core import jaxpr_as_fun
 
 from ..definitions import Definition
 from ..frameworks.plain import Tensor
 from ..replay.jax_interpreter import (
     CUSTOM,
+    DRAWS,
     OPAQUE,
     bound,
-    equations,
     implementation,
     inner,
     is_foreign,
@@ -25,7 +27,7 @@ from .declarations import Declarations
 from .jax_flow import SEARCH, Flow, Reach
 from .jax_functions import Mark, definition_among, definition_of_primitive, scopes_of
 
-_LIBRARY = tuple(os.path.join(jax.__path__[0], "_src", x) for x in ("nn", "ops", "scipy", "numpy"))
+_LIBRARY = tuple(str(Path(jax.__path__[0], "_src", x)) for x in ("nn", "ops", "scipy", "numpy"))
 
 
 class Cut(NamedTuple):
@@ -40,7 +42,7 @@ class Cut(NamedTuple):
         """None for JAX's own, as in softmax, which change no derivative."""
         traceback = equation.source_info.traceback
         codes = traceback.raw_frames()[0] if traceback else []
-        callers = (b for a, b in zip(codes, codes[1:]) if a.co_name == "stop_gradient")
+        callers = (b for a, b in pairwise(codes) if a.co_name == "stop_gradient")
         is_own = any(code.co_filename.startswith(_LIBRARY) for code in callers)
         return None if is_own else cls(line_of(equation), is_in_rule)
 
@@ -60,9 +62,11 @@ class Site:
 
     @cached_property
     def is_opaque(self) -> bool:
-        own = equations(self.forward, stop_at=CUSTOM) if self.forward else [self.equation]
-        hidden = (x for x in own if x.primitive.name in OPAQUE or not self.forward)
-        return any(is_inexact(y.aval) for x in hidden for y in x.outvars)
+        if not self.forward:
+            return True
+        operands = range(len(self.equation.invars))
+        (search := _OpaqueSearch())(self.forward, [Reach(k in self.moving) for k in operands])
+        return search.has_found
 
     @cached_property
     def is_surrogate(self) -> bool:
@@ -92,6 +96,22 @@ class Site:
         results = bound(self.equation, *(moved.get(k, x) for k, x in enumerate(operands)))
         return list(filter(is_inexact, results))
 
+    def pullback(self, wanted: Sequence[int], has_rule: bool = True) -> Any:
+        """A jaxpr from the dys and the operands to some operands' gradients."""
+
+        def pulled(dys: list[Tensor], xs: list[Tensor]) -> Tensor:
+            def results(*chosen: Tensor) -> list[Tensor]:
+                moved = dict(zip(wanted, chosen))
+                if has_rule:
+                    return self.ruled(xs, moved)
+                ys = jaxpr_as_fun(self.forward)(*(moved.get(k, x) for k, x in enumerate(xs)))
+                return list(filter(is_inexact, ys))
+
+            return jax.vjp(results, *(xs[k] for k in wanted))[1](dys)
+
+        dys = [y.aval for y in self.equation.outvars if is_inexact(y.aval)]
+        return jax.make_jaxpr(pulled)(dys, [x.aval for x in self.equation.invars])
+
     @cached_property
     def _reach(self) -> Reach:
         return Flow().from_first(len(self.equation.invars), self.forward)
@@ -100,15 +120,25 @@ class Site:
         return frozenset(k for k in self.moving if bits >> k & 1)
 
     def _has_gradient(self, k: int) -> bool:
-        def pulled(dys: list[Tensor], xs: list[Tensor]) -> Tensor:
-            return jax.vjp(lambda x: self.ruled(xs, {k: x}), xs[k])[1](dys)
-
-        dys = [y.aval for y in self.equation.outvars if is_inexact(y.aval)]
         try:
-            closed = jax.make_jaxpr(pulled)(dys, [x.aval for x in self.equation.invars])
+            closed = self.pullback([k])
         except Exception:  # as when it needs a mapped axis
             return True
-        return bool(Flow().from_first(len(dys), closed).at_all)
+        count = len(closed.in_avals) - len(self.equation.invars)
+        return bool(Flow().from_first(count, closed).at_all)
+
+
+class _OpaqueSearch(Flow):
+    """For a call outside JAX that the parameters reach, and that has no rule of its own."""
+
+    has_found = False
+
+    def apply(self, equation: Any, operands: list[Reach]) -> list[Reach]:
+        if equation.primitive.name in CUSTOM:
+            return [Reach.joined(operands)] * len(equation.outvars)
+        if equation.primitive.name in OPAQUE and Reach.joined(operands).moving:
+            self.has_found = True
+        return super().apply(equation, operands)
 
 
 class Sites(Flow):
@@ -127,11 +157,11 @@ class Sites(Flow):
 
     def apply(self, equation: Any, operands: list[Reach]) -> list[Reach]:
         joined = Reach.joined(operands)
-        if equation.primitive.name == "stop_gradient" and joined.moving | joined.cut:
-            if cut := Cut.at(equation, bool(self._outer)):
-                self.cuts[cut] = None
-                if not self._outer:
-                    return [Reach(stepped=joined.stepped, cut=joined.moving | joined.cut)]
+        is_stop = equation.primitive.name == "stop_gradient" and joined.moving | joined.cut
+        if is_stop and (cut := Cut.at(equation, bool(self._outer))):
+            self.cuts[cut] = None
+            if not self._outer:
+                return [Reach(stepped=joined.stepped, cut=joined.moving | joined.cut)]
         outer, scopes = self._outer, self._scopes
         self._scopes = scopes + scopes_of(equation.source_info.name_stack)
         if site := self._site(equation) if joined.moving else None:
@@ -148,6 +178,9 @@ class Sites(Flow):
         primitive = equation.primitive
         if site := self.at(equation):
             return site
+        if primitive.name in DRAWS:
+            draw = Site(equation, Definition(primitive.name, "", 0), None, "", self._outer, True)
+            return self._sites.setdefault(id(equation), draw)
         if primitive.name in CUSTOM:
             definition = Mark.on(equation).definition
         else:

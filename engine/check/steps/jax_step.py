@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax._src.core import eval_context
 
 from ....kernels.arrays import Array
 from ..definitions import Definition
@@ -129,7 +130,8 @@ class Step:
 
 def host_copy(value: Any) -> Array:
     """The script may donate or overwrite its own."""
-    if jax.dtypes.issubdtype(jax.typeof(value).dtype, jax.dtypes.prng_key):
+    if not jax.dtypes.issubdtype(dtype := jax.typeof(value).dtype, jax.dtypes.prng_key):
+        return np.array(value, dtype)
+    with eval_context():
         data = np.array(jax.random.key_data(value))
         return jax.random.wrap_key_data(data, impl=jax.random.key_impl(value))
-    return np.array(value, jax.typeof(value).dtype)

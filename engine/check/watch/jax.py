@@ -129,9 +129,9 @@ class _Watcher:
     def pull(self, pull: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         recorder = self.recorder
         with recorder.nested() as is_outermost:
+            if is_outermost and self._steps and recorder.is_recording:
+                pull = partial(self._steps.pull, pull)
             gradients = pull(*args, **kwargs)
-        if is_outermost and self._steps and recorder.is_recording:
-            self._steps.pulled(args, gradients)
         if is_outermost and recorder.steps and recorder.is_recording:
             # The callback waits for what it is given.
             arrays = [dx for dx in jax.tree.leaves(gradients) if isinstance(dx, jax.Array)]

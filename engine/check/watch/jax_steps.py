@@ -3,6 +3,7 @@
 import math
 import threading
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -17,7 +18,7 @@ from ....kernels.arrays import Array
 from ..definitions import Definition, callers
 from ..frameworks.plain import Tensor
 from ..replay.base import place
-from ..replay.jax_interpreter import equations, is_inexact, parts
+from ..replay.jax_interpreter import equations, is_inexact
 from ..replay.jax_tape import Tape, around
 from ..steps.jax_checks import Checks, unsettled
 from ..steps.jax_step import Axis, Function, Step, host_copy
@@ -82,23 +83,30 @@ class Steps:
         if function := getattr(self._local, "function", None):
             function.differentiated.add(definition)
 
-    def pulled(self, arguments: Sequence[Any], gradients: Any) -> None:
-        """`arguments` are those of the pullback's entry, whose last is the cotangent."""
+    def pull(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """The last argument of a pullback's entry is the cotangent."""
+        linear = _linear_part(args)
+        taken = self._taken.get(linear)
+        self._local.function = taken and taken.function
         try:
-            taken = self._taken[_linear_part(arguments)]
-            if not taken:
+            gradients = original(*args, **kwargs)
+        finally:
+            self._local.function = None
+        try:
+            if linear not in self._taken:
+                self._miss(_callers_line(), "its forward was not seen")
+            elif not taken:
                 self._count()
             elif taken.gap:
                 self._miss(taken.function.place, taken.gap)
             else:
-                self._send(taken, jax.tree.leaves(arguments[-1]), gradients)
-        except KeyError:
-            self._miss(_callers_line(), "its forward was not seen")
+                self._send(taken, jax.tree.leaves(args[-1]), gradients)
         except Exception as error:
             self._miss(_callers_line(), f"its values cannot be read ({type(error).__name__})")
+        return gradients
 
     def paced(self, jaxpr: Any, twin: Callable[[], object]) -> None:
-        """A twin costs as much as its program, so it runs only if it may have a step that is due."""
+        """A twin costs as much as its program, so it runs only if a step may be due."""
         ledger, program = self._ledger, self._programs.setdefault(jaxpr, _Program())
         program.runs += 1
         if not self._is_wanted(program):
@@ -152,8 +160,8 @@ class Steps:
         self._sizes[where] = tape.elements
         try:
             _sort_inputs(taken, leaves)
-        except Exception:
-            taken.gap = "it uses values that cannot be recorded, such as references"
+        except Exception as error:
+            taken.gap = f"its values cannot be read ({type(error).__name__})"
         return result
 
     def _send(self, taken: _Taken, dys: list[Tensor], gradients: Any) -> None:
@@ -263,11 +271,16 @@ def _sort_inputs(taken: _Taken, leaves: list[Tensor]) -> None:
     given = dict(zip(tape.inputs, leaves))
     moving = {slot: x for slot, x in given.items() if is_inexact(slot.aval)}
     tags = {x._trace.tag for x in moving.values()}
-    if any(
-        isinstance(x, ad.LinearizeTracer) and x._trace.tag in tags for x in tape.captured.values()
-    ):
+    tracers = (x for x in tape.captured.values() if isinstance(x, ad.LinearizeTracer))
+    if any(x._trace.tag in tags for x in tracers):
         taken.gap = "some of its operations could not be recorded"
-    others = {slot: x for slot, x in (given | tape.captured).items() if slot not in moving}
+    if not all(isinstance(x.aval, core.ShapedArray) for x in (*moving, *tape.captured)):
+        taken.gap = "it is given a reference, whose earlier value is lost"
+    if taken.gap:
+        return
+    others = {
+        slot: x for slot, x in (given | tape.captured).items() if slot.aval and slot not in moving
+    }
     varying = {slot: x for slot, x in others.items() if isinstance(x, core.Tracer)}
     tape.captured = {slot: host_copy(x) for slot, x in others.items() if slot not in varying}
     function.parameters, taken.parameters = list(moving), [x.primal for x in moving.values()]
@@ -276,7 +289,9 @@ def _sort_inputs(taken: _Taken, leaves: list[Tensor]) -> None:
 
 def _linear_part(arguments: Sequence[Any]) -> Any:
     """The jaxpr that `linearize` gave. In 0.8 a pullback is a partial application to it."""
-    return arguments[0].jaxpr if hasattr(arguments[0], "jaxpr") else arguments[3].func.args[1]
+    with suppress(AttributeError, IndexError):
+        return arguments[0].jaxpr if hasattr(arguments[0], "jaxpr") else arguments[3].func.args[1]
+    return _linear_part  # which is no key
 
 
 def _loops_over_steps(jaxpr: Any) -> bool:

@@ -1,8 +1,8 @@
 """Primitives that report from inside a JAX program, and leave its compiled code as it was."""
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence, Set
+from contextlib import contextmanager
 from functools import lru_cache, partial
 from typing import Any
 
@@ -18,7 +18,7 @@ from jax.interpreters import ad, batching, mlir
 from ..definitions import Definition
 from ..frameworks.plain import Tensor
 from ..patching import patched
-from ..replay.jax_interpreter import Interpreter
+from ..replay.jax_interpreter import inner, is_jaxpr, parts
 from ..steps.jax_step import Axis
 
 Receiver = Callable[[Sequence[Tensor]], object]
@@ -39,7 +39,7 @@ class _Sending(DebugEffect):  # type: ignore[misc]
 
 
 class _State(threading.local):
-    is_twin = is_silent = False
+    is_twin = False
 
 
 _SENDING, _state = _Sending(), _State()
@@ -55,7 +55,8 @@ def send(arrays: Sequence[Tensor], receive: Receiver, definition: Definition | N
 def send_whole(arrays: Sequence[Tensor], receive: Callable[..., None]) -> None:
     """`receive` gets the device's place in a `shard_map`, the axes of `vmap`s, and the arrays."""
     if core.trace_state_clean():
-        return receive((), (), *arrays)
+        receive((), (), *arrays)
+        return
     place = list(map(jax.lax.axis_index, jax.sharding.get_abstract_mesh().manual_axes))
     plain, restored = _without_keys(arrays)
     count = len(place)
@@ -84,26 +85,45 @@ def sent_by_twins(pace: Pace | None = None) -> Iterator[None]:
     """
 
     @lru_cache(256)
-    def twin_of(jaxpr: Any) -> Any:
-        is_quiet = set(jaxpr.effects) == {_SENDING}
-        function = jaxpr_as_fun(jaxpr) if is_quiet else partial(Interpreter(), jaxpr)
-        return jax.jit(lambda *args: function(*args)[:0])
+    def halves_of(jaxpr: Any) -> tuple[Any, Any]:
+        twin = jaxpr_as_fun(_without(jaxpr, jaxpr.effects - {_SENDING}))
+        return jax.jit(lambda *args: twin(*args)[:0]), _without(jaxpr, {_SENDING})
 
     def run(original: Callable[..., Any], /, *args: Any, jaxpr: Any, **params: Any) -> Any:
         if _state.is_twin or not _has_twin(jaxpr):
             return original(*args, jaxpr=jaxpr, **params)
         try:
             _state.is_twin = True
-            with suppress(Exception):  # the program itself says what is wrong, if anything is
-                twin = partial(twin_of(jaxpr), *args)
-                pace(jaxpr, twin) if pace else twin()
-                _state.is_silent = True
+            twin, silent = halves_of(jaxpr)
+            pace(jaxpr, partial(twin, *args)) if pace else twin(*args)
+        except Exception:  # the program itself says what is wrong, if anything is
             return original(*args, jaxpr=jaxpr, **params)
         finally:
-            _state.is_twin = _state.is_silent = False
+            _state.is_twin = False
+        # Without an executable to cache, JAX comes back here for the next call.
+        return pjit._pjit_call_impl(*args, jaxpr=silent, **params), None, None, []
 
     with patched(pjit, "_pjit_call_impl_python", run):
         yield
+
+
+def _without(value: Any, effects: Set[Any]) -> Any:
+    """A jaxpr, or a parameter that may hold some, less the equations that have these effects."""
+    if type(value) is tuple:
+        return tuple(_without(x, effects) for x in value)
+    if not is_jaxpr(value) or effects.isdisjoint(value.effects):
+        return value
+    jaxpr = parts(value)[0]
+    equations = [
+        x.replace(
+            params={name: _without(param, effects) for name, param in x.params.items()},
+            effects=x.effects - effects,
+        )
+        for x in jaxpr.eqns
+        if inner(x) or effects.isdisjoint(x.effects)
+    ]
+    rest = jaxpr.replace(eqns=equations, effects=jaxpr.effects - effects)
+    return rest if jaxpr is value else value.replace(jaxpr=rest)
 
 
 def _has_twin(jaxpr: Any) -> bool:
@@ -144,7 +164,7 @@ def _sent_later(receive: Callable[..., None], *arrays: Tensor) -> list[Tensor]:
 
 
 def _lower_send(context: Any, *arrays: Any, **params: Any) -> Any:
-    if _state.is_silent or context.module_context.lowering_parameters.for_export:
+    if context.module_context.lowering_parameters.for_export:
         return []
     if getattr(context.module_context.axis_context, "num_devices", 1) > 1:
         arrays = tuple(map(partial(_replicated, context), arrays, context.avals_in))

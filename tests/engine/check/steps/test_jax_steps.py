@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -294,7 +295,7 @@ def test_several_devices():
     run = subprocess.run(
         [sys.executable, "-c", DEVICES],
         env=os.environ | flags,
-        cwd=os.path.dirname(__file__),
+        cwd=Path(__file__).parent,
         text=True,
         capture_output=True,
     )
