@@ -32,6 +32,7 @@ from .compare import Devices, compare_option, run_comparison
 from .entry import Command, execute
 from .gradcheck_options import function_options, verdict_options
 from .gradcheck_output import WORDS, Output, reporting
+from .gradcheck_diff import diff_command
 from .gradcheck_script import judge_command, script_command
 from .terminal import Terminal
 
@@ -86,6 +87,7 @@ def command() -> None:
 
 
 command.add_command(script_command)
+command.add_command(diff_command)
 command.add_command(judge_command)
 
 

@@ -11,14 +11,14 @@ from ..engine.check.report import Mode
 from ..engine.check.watch.conclusion import Results
 from ..engine.check.watch.records import results_of_records
 from ..engine.check.watch.session import Watch
-from ..engine.check.watch.settings import MEMORY, STEP_MEMORY, Settings
+from ..engine.check.watch.settings import MEMORY, Settings
 from ..engine.check.watch.watching import NOTHING
 from ..engine.io.files import require_writable_folder
 from . import options
 from .entry import Command
 from .gradcheck_output import PROGRAM, Output, as_argument, reporting
 from .script import CommandLine, Script, printing_to
-from .script_options import script_options, verdict_options
+from .script_options import script_options, step_memory_option, verdict_options
 from .script_view import conclude
 from .signals import pythons_signals
 from .streams import pythons_streams
@@ -49,12 +49,7 @@ Examples:
     metavar="GB",
     help=f"The budget for copies of calls, beyond each function's first; by default, {MEMORY:g}.",
 )
-@click.option(
-    "--step-memory",
-    type=click.FloatRange(0),
-    metavar="GB",
-    help=f"The budget for a step's replay; by default {STEP_MEMORY:g}, or a third of the memory.",
-)
+@step_memory_option
 @options.output_option(
     "--records",
     trial=require_writable_folder,

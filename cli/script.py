@@ -86,7 +86,9 @@ class CommandLine:
             program = [word for word in shlex.split(line) if not _ASSIGNMENT.match(word)][:1]
         except ValueError as error:
             raise InputError(f"{line}: {str(error).lower()}") from None
-        require(program and shutil.which(program[0], path=_path()), f"{line}: no such program")
+        is_script = program and program[0].endswith(".py") and Path(program[0]).is_file()
+        is_there = is_script or (program and shutil.which(program[0], path=_path()))
+        require(is_there, f"{line}: no such program")
         return cls(line)
 
     @property
@@ -105,6 +107,7 @@ class CommandLine:
         words, environment = shlex.split(self.line), {**os.environ, "PATH": _path()}
         while _ASSIGNMENT.match(words[0]):
             environment.update([words.pop(0).split("=", 1)])
+        words = [sys.executable] * (words[0].endswith(".py") and Path(words[0]).is_file()) + words
         with subprocess.Popen(words, env=environment) as process:
             try:
                 status = process.wait()

@@ -12,7 +12,7 @@ import msgspec
 from ..engine.check.options import ALL_MODES
 from ..engine.check.report import Mode
 from ..engine.check.steps.declarations import Declarations
-from ..engine.check.watch.settings import Settings
+from ..engine.check.watch.settings import STEP_MEMORY, Settings
 from ..kernels.errors import InputError, located, require
 from . import options
 
@@ -90,6 +90,12 @@ def verdict_options(callback: options.Callback) -> options.Callback:
     return with_settings
 
 
+step_memory_option = click.option(
+    "--step-memory",
+    type=click.FloatRange(0),
+    metavar="GB",
+    help=f"The budget for a step's replay; by default {STEP_MEMORY:g}, or a third of the memory.",
+)
 script_options = options.stacked(
     _globs("--reference", "GLOB=MODULE:FUNCTION", "A plain function that others must agree with."),
     _globs("--waive", "[GLOB=]CONTRACT", "Skip a contract, such as 'repeated backward'."),

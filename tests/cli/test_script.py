@@ -82,6 +82,8 @@ def test_steps_and_only(cli, framework):
 def test_the_table_has_a_row_for_each_function_with_failures_first(cli):
     outcome = cli("paddle-gradcheck script", SCRIPTS / "train_torch.py", "SwiGLU")
     rows = [line.split() for line in outcome.out.splitlines() if "train_torch.py:" in line]
+    assert rows[0][:3] == ["FAIL", "step", "1"] and "SwiGLU" in rows[0]
+    rows = rows[2:]
     assert rows[0][:3] == ["FAIL", "SwiGLU", "blocks.0"]
     name, _, caller, checked, count, *rest = rows[1]
     assert [name, caller, checked, *rest[:3]] == [

@@ -148,9 +148,10 @@ class Machine:
         def argument(value: Any) -> Any:
             if not isinstance(value, View):
                 return value if is_narrow and isinstance(value, torch.dtype) else widened(value)
-            tensor = value.of(self._flat(value.buffer))
+            is_saved = self.pulls is not None  # by autograd, while the buffer may be written again
+            tensor = self.values(value) if is_saved else value.of(self._flat(value.buffer))
             if self._moves(value) and tensor.is_floating_point():
-                sources.append((value, tensor := self.values(value).detach().requires_grad_()))
+                sources.append((value, tensor := tensor.detach().requires_grad_()))
             if self.manner.keeps_decisions and value in op.choices and tensor.is_floating_point():
                 tensor = op.choices[value].double() + (tensor - tensor.detach()).nan_to_num()
             if is_narrow or value in op.mutated:
@@ -295,7 +296,14 @@ def _callable(
         elif parameter.name == "dtype" and parameter.kwarg_only and is_real:
             kwargs["dtype"] = torch.float64
     function = op.overload.overloadpacket if outs else op.overload
+    if function is torch.ops.aten._foreach_copy_.default:  # which has no derivative
+        function = _copy_each
     return function, tuple(args), {name: x for name, x in kwargs.items() if name not in outs}
+
+
+def _copy_each(targets: list[Tensor], sources: list[Tensor], non_blocking: bool = False) -> None:
+    for target, source in zip(targets, sources):
+        target.copy_(source)
 
 
 def _unwritten(buffer: Buffer) -> Tensor:

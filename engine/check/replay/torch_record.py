@@ -56,6 +56,8 @@ class Writer:
         """`given` is `arguments` with views for tensors, as they were before the op ran."""
         (args, kwargs), returned, shadows = arguments, tree_leaves(result), self.shadows
         mutated = mutated_by(op, args, kwargs)
+        if result is None and any(x.is_out for x in op._schema.arguments):
+            returned = mutated
         if op is aten.view.dtype and result.dtype != args[0].dtype:
             self._reinterpret(args[0], given[0][0], result)
             return

@@ -1,6 +1,6 @@
 """Which steps are checked, and what each check found. It knows no framework."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,6 +10,7 @@ from .declarations import Declarations
 
 CHEAP = 2**22
 """A record with fewer elements replays in about a second, so more such steps are checked."""
+NAMED = 4
 THINNING = 32
 """Of dearer steps, the first two are checked, and then each that is this many times as late."""
 
@@ -94,6 +95,11 @@ class Ledger:
 
     def warn(self, warning: str) -> None:
         self.warnings += [warning] * (warning not in self.warnings)
+
+
+def listed(names: Iterable[str]) -> str:
+    found = list(dict.fromkeys(names))
+    return ", ".join(found[:NAMED]) + f" and {len(found) - NAMED} more" * (len(found) > NAMED)
 
 
 def is_due(number: int, elements: float) -> bool:

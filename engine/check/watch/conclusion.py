@@ -106,7 +106,7 @@ def _in_its_place(finding: Finding, judgements: Sequence[Judgement], strict: boo
         if step := next(blamed, None):
             return _as(finding, Report(Verdict.FAIL, (), f"step {step.number} goes wrong here"))
     modes = {row.mode for row in check.report.inputs if row.verdict == Verdict.FAIL}
-    is_seen_whole = modes and modes <= {Mode.REVERSE, Mode.SECOND} and not check.report.unreplayed
+    is_seen_whole = modes == {Mode.REVERSE} and not check.report.unreplayed
     if is_seen_whole and passed.intersection(finding.failing_steps) and not strict:
         note = f"it is right in its place, but is no derivative alone: {check.report.cause}"
         return _as(finding, Report(Verdict.PASS, ()), note)

@@ -1,10 +1,11 @@
-"""Judging the records that the launchers on several machines have left in one folder."""
+"""Judging records after their runs: those of several machines together, or two runs' side by side."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from ....kernels.errors import require
-from ..steps.ledger import Ledger
+from ..report import Report, Verdict
+from ..steps.ledger import Judgement, Ledger
 from . import children, jobs
 from .conclusion import Results, concluded, required
 from .settings import Settings
@@ -20,3 +21,28 @@ def results_of_records(
     each = [results for job in folders for results in children.results_in(job)]
     results = concluded(each, list(jobs.judged(folders, ledger)), settings.strict)
     return required(results, settings.require)
+
+
+def results_of_runs(
+    first: Sequence[Path], second: Sequence[Path], on_progress: Callable[[str], object]
+) -> Results:
+    """Each is the folders of a run's jobs, of which the first that took a step counts."""
+    runs = [
+        next(filter(None, (dict(jobs.steps_in(x)) for x in run)), {}) for run in (first, second)
+    ]
+    results = Results(steps=max([1, *runs[0], *runs[1]]))
+    for number in range(1, results.steps + 1):
+        found = [run.get(number, "it took no such step in PyTorch") for run in runs]
+        a, b = found
+        if isinstance(a, str) or isinstance(b, str):
+            reason = f"in the first run, {a}" if isinstance(a, str) else f"in the second run, {b}"
+            results.judgements.append(Judgement(number, Report(Verdict.INCONCLUSIVE, (), reason)))
+            break
+        from ..steps.pytorch.diff import compared
+        from ..steps.pytorch.files import read_step
+
+        on_progress(f"comparing step {number}")
+        results.judgements.append(compared(list(map(read_step, a)), list(map(read_step, b))))
+        if not results.judgements[-1].report:
+            break
+    return results

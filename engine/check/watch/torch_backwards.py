@@ -16,10 +16,11 @@ from ..frameworks.plain import Tensor
 from ..frameworks.torch_graph import native_definition, nodes_behind
 from ..frameworks.versions import storage_users
 from ..report import Mode
+from ..steps.pytorch.mode import is_capturing
 from ..usage import Usage, layout_of
 from .gaps import Gap
 from .recorder import Recorder
-from .torch_functions import definition_of, is_capturing
+from .torch_functions import definition_of
 
 COMPILED_EARLIER = Definition("code compiled before the watch", "", 0)
 Unobserved = Callable[[Callable[..., Any]], Callable[..., Any]]

@@ -18,6 +18,7 @@ from ..frameworks.plain import Tensor
 from ..frameworks.pytorch import PyTorch
 from ..functions import trees
 from ..report import Mode
+from ..steps.pytorch.mode import is_capturing
 from .calls import Call, Callee
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -129,13 +130,6 @@ def _call_operator(module: str, name: str, /, *args: Any, **kwargs: Any) -> Any:
         import_module(module)
         op = attrgetter(name)(torch.ops)
     return op(*args, **kwargs)
-
-
-def is_capturing() -> bool:
-    try:
-        return bool(torch.cuda.is_current_stream_capturing())
-    except RuntimeError:  # there is no CUDA
-        return False
 
 
 def _autocast() -> Autocast:

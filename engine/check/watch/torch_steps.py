@@ -137,7 +137,8 @@ class Steps:
         self._depth -= 1
         if not self._depth:
             self.stepper.mode.local.is_paused = False
-            self.stepper.after_step(optimizer)
+            with torch._C.DisableTorchFunction():
+                self.stepper.after_step(optimizer)
             if self.recorder.count_step():
                 raise Stop
 
@@ -175,7 +176,7 @@ class Steps:
     def _join_group(self) -> None:
         if torch.distributed.is_available() and torch.distributed.is_initialized():
             self._wake()
-            unobserved(self.stepper.on_group)
+            self.stepper.on_group()
             if self.stepper.ranks > 1:
                 store = torch.distributed.distributed_c10d._get_default_store()
                 self.recorder.on_group(self.stepper.rank, self.stepper.ranks, store)

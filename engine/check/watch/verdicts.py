@@ -101,7 +101,8 @@ class FunctionChecks:
         failing = {
             x: outcome for x, outcome in done.items() if outcome.report.verdict == Verdict.FAIL
         }
-        saved = ""
+        modes = tuple(listed(self._options_for(definition, record).modes))
+        is_asked_more, saved = modes != (Mode.REVERSE,) or self.settings.require, ""
         if self.settings.repro and found.check.failed and found.sample:
             label = f"{position + 1} {found.check.type}"
             saved = str(
@@ -112,9 +113,9 @@ class FunctionChecks:
             found.check,
             tuple(sample.step for sample in failing),
             bool(failing) and all(SURROGATE in outcome.notes for outcome in failing.values()),
-            set(record.gaps) <= set(WITHIN_STEPS),
+            set(record.gaps) <= set(WITHIN_STEPS) and not (is_asked_more and done),
             saved,
-            tuple(listed(self._options_for(definition, record).modes)),
+            modes,
         )
 
     def _outcomes(

@@ -32,8 +32,8 @@ from .scribe import Scribe
 
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
 _KINKED = "threshold", "leaky_relu", "max_pool", "where", "topk", "sort", "hard"
-FAR = 0.1
-"""Outputs that are further apart come from different draws, or from different code."""
+FAR = 8
+"""Outputs that are further apart, in units of their last place, come from different draws."""
 
 
 class Compiled:
@@ -81,6 +81,7 @@ class _Run:
     """The uncompiled one in each slot of the compiled node."""
     node: Node = field(default_factory=lambda: Node("torch.compile"))
     has_kinks: bool = False
+    eps: float = 0.0
     is_following: bool = False
     gradients: dict[int, Tensor] = field(default_factory=dict)
 
@@ -123,6 +124,8 @@ class _Run:
             own = _Interpreter(self.owner, scribe).run(*self.copies)
         ops = (x.overload for x in scribe.entries[start:] if isinstance(x, Op))
         self.has_kinks = any(x.overloadpacket in CHOOSERS or any(k in x.name() for k in _KINKED) for x in ops)
+        dtypes = {y.buffer.dtype for x in scribe.entries[start:] if isinstance(x, Op) for y in x.writes}
+        self.eps = max((torch.finfo(x).eps for x in dtypes if x.is_floating_point), default=0.0)
         unobserved(self._join, list(outputs), list(own))
 
     def _join(self, outputs: list[Any], own: list[Any]) -> None:
@@ -133,7 +136,7 @@ class _Run:
         pairs = [(x, y) for x, y in zip(outputs, own) if isinstance(x, torch.Tensor)]
         grad_fn = None
         for output, twin in [*changed, *pairs]:
-            if is_inexact(output) and _are_far(output, twin):
+            if self.draws.count and is_inexact(output) and _are_far(output, twin, self.eps):
                 raise Unreplayable("its outputs differ, as they do where the compiler draws its own random numbers")
             base, own_base = (x._base if x._is_view() and not _is_compiled(output.grad_fn) else x for x in (output, twin))
             if _is_compiled(base.grad_fn) and own_base is not None and own_base.shape == base.shape:
@@ -156,6 +159,10 @@ class _Run:
         scribe = self.scribe
         scribe.notice(twin)
         source = scribe.read(twin)
+        if twin.is_floating_point() and not self.draws.count:
+            tap, own = tapped(scribe, twin)
+            compiled = scribe.constant_values(tensor)
+            scribe.record.twins.append(Twin(self.node, 0, tap, compiled, own, self.has_kinks))
         scribe.add(copying(source, target := scribe.shadows.wrote(tensor), scribe.line()))
         scribe.on_results(torch.ops.aten.clone.default, None, [tensor])
         if twin.requires_grad:
@@ -184,6 +191,8 @@ class _Run:
         scribe, gradients, self.gradients = self.scribe, self.gradients, {}
         with scribe.guarded():
             scribe.look_around()
+            sizes = (float(x.abs().mean()) for x in gradients.values() if x.numel())
+            cancelled = self.eps * max(sizes, default=0.0)
             for slot, leaf in self.leaves.items():
                 own, dx = gradients.get(slot), dxs[slot]
                 if own is None and dx is None:
@@ -191,7 +200,7 @@ class _Run:
                 own = torch.zeros_like(leaf) if own is None else own
                 tap, uncompiled = tapped(scribe, own)
                 compiled = torch.zeros_like(uncompiled) if dx is None else scribe.constant_values(dx)
-                scribe.record.twins.append(Twin(self.node, scribe.backward or 0, tap, compiled, uncompiled, self.has_kinks))
+                scribe.record.twins.append(Twin(self.node, scribe.backward or 0, tap, compiled, uncompiled, self.has_kinks, cancelled * own.numel() ** 0.5))
                 if dx is not None:
                     scribe.add(copying(replace(tap.view, stop=None), scribe.shadows.wrote(local_of(dx)), scribe.line()))
 
@@ -229,10 +238,10 @@ def _is_compiled(grad_fn: Any) -> bool:
     return isinstance(grad_fn, BackwardCFunction) and hasattr(grad_fn._forward_cls, "_aot_id")
 
 
-def _are_far(a: Tensor, b: Tensor) -> bool:
+def _are_far(a: Tensor, b: Tensor, eps: float) -> bool:
     a, b = (torch.view_as_real(x) if x.is_complex() else x for x in (a.detach(), b.detach()))
     a, b = (x.double().nan_to_num(0, 0, 0) for x in (a, b))
-    return bool(a.shape != b.shape or torch.dist(a, b) > FAR * b.norm() + 1e-6 * a.numel() ** 0.5)
+    return bool(a.shape != b.shape or torch.dist(a, b) > max(1e-3, FAR * eps) * b.norm() + 1e-6 * a.numel() ** 0.5)
 
 
 def _cloned(tensor: Tensor) -> Tensor:

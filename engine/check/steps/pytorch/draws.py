@@ -20,11 +20,13 @@ class Draws:
 
     def __init__(self) -> None:
         self._queue = deque[Tensor | int]()
+        self.count = 0
 
     def note(self, op: Any, args: Any, kwargs: Any, run: Callable[[], Any]) -> Any:
         result = run()
         if isinstance(op, torch._ops.OpOverload) and is_random(op, args, kwargs):
             drawn = result[-1] if isinstance(result, tuple) else result
+            self.count += 1
             are_seeds = op is aten.randint.low_out and args[0] == torch.iinfo(torch.int64).min
             self._queue += drawn.tolist() if are_seeds else [drawn.detach().clone()]
         return result

@@ -12,7 +12,7 @@ from ...frameworks.plain import Tensor
 from ...replay.shadows import is_dense
 from ...replay.tape import Buffer, Given, Op, Tap, View
 from ...replay.torch_record import aten
-from .reader import address_of, leaf_of, local_of
+from .reader import address_of, is_freed, leaf_of, local_of
 from .record import Backward, Parameter
 from .scribe import Scribe
 
@@ -36,6 +36,8 @@ class Pending:
     gradient: Tap | None = None
     shipped: Tensor | None = None
     values: Tensor | None = None
+    scale: float = 1.0
+    """Of the loss, if the optimizer is yet to undo it."""
     is_final: bool = False
     """Whether it was taken before an edit, such as a clip, that is no part of the derivative."""
     is_outside: bool = False
@@ -44,10 +46,11 @@ class Pending:
     def take(self, scribe: Scribe, holder: Tensor | None = None) -> None:
         """The gradient as it is now, in the leaf or else in its master copy."""
         gradient = (self.leaf if holder is None else holder).grad
-        self.gradient, self.shipped = (None, None) if gradient is None else tapped(scribe, gradient)
+        is_there = gradient is not None and not is_freed(gradient)
+        self.gradient, self.shipped = tapped(scribe, gradient) if is_there else (None, None)
 
     def keep_values(self) -> None:
-        if self.values is None:
+        if self.values is None and not is_freed(self.leaf):
             self.values = local_of(self.leaf).detach().to("cpu", copy=True)
 
     def as_parameter(self, scribe: Scribe, holder: Tensor | None) -> Parameter:
@@ -62,9 +65,13 @@ class Pending:
         parameter.shard_axis = next((x.dim for x in layouts if x.is_shard()), None)
         parameter.is_replicated = any(not x.is_shard() for x in layouts)
         parameter.is_partial = any(x.is_partial() for x in getattr(self.leaf.grad, "placements", ()))
+        names, shapes = (getattr(self.leaf, name, ()) for name in ("_fqns", "_shapes"))
+        owner = self.name.rpartition(".")[0]
+        parameter.members = [(f"{owner}.{x}".lstrip("."), tuple(y)) for x, y in zip(names, shapes)]
         if holder is not None:
             parameter.is_held = True
             parameter.factor, parameter.is_edited = _edit(self.shipped, holder.grad)
+            parameter.factor /= self.scale
         return parameter
 
 
@@ -77,7 +84,7 @@ def is_linear(op: Any, args: Sequence[Any]) -> bool:
 
 def on_host(gradient: Tensor | None) -> Tensor | None:
     """A copy as real numbers, or None for zeros."""
-    if gradient is None or not (dense := local_of(gradient).detach().to_dense()).any():
+    if gradient is None or is_freed(gradient) or not (dense := local_of(gradient).detach().to_dense()).any():
         return None
     dense = dense.to("cpu", copy=True)
     return torch.view_as_real(dense.resolve_conj()) if dense.is_complex() else dense
@@ -124,7 +131,7 @@ def batches_of(tensors: Iterable[Tensor]) -> dict[int, int]:
 def masters_for(masters: Collection[Tensor], pending: Iterable[Pending]) -> dict[Pending, Tensor]:
     """An optimizer may hold wider copies of the leaves, which round to them."""
     found, free = {}, list(masters)
-    for each in pending:
+    for each in (x for x in pending if not is_freed(x.leaf)):
         leaf = local_of(each.leaf).detach()
         for k, master in enumerate(free):
             wide = local_of(master).detach()

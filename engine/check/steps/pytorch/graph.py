@@ -178,7 +178,9 @@ class Graph:
     @cached_property
     def twins(self) -> list[Twin]:
         twins = self.step.record.twins
-        return [x for x in twins if x.backward in self._numbers[self._rank_of(x.formula)]]
+        forward = self.sliced(y for y, _ in self.losses) if twins else set()
+        passes = (x for x in twins if x.backward in self._numbers[self._rank_of(x.formula)])
+        return [*(x for x in twins if not x.backward and x.formula in forward), *passes]
 
     @cached_property
     def eps(self) -> float:

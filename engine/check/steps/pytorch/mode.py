@@ -94,7 +94,9 @@ class Mode(TorchDispatchMode):  # type: ignore[misc]
         if not scribe or torch._C._len_torch_dispatch_stack():  # below us, something traces
             return run()
         tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
-        if any(isinstance(x, FakeTensor) or x.is_meta for x in tensors):
+        with torch._C.DisableTorchFunction():
+            is_empty = any(isinstance(x, FakeTensor) or x.is_meta for x in tensors)
+        if is_empty:
             return run()
         if any(map(is_wrapper, tensors)):
             scribe.on_wrappers(args, kwargs)
@@ -149,7 +151,10 @@ def _stack() -> list[Any]:
 
 
 def is_capturing() -> bool:
-    return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+    try:
+        return bool(torch.cuda.is_current_stream_capturing())
+    except RuntimeError:  # there is no CUDA
+        return False
 
 
 def unobserved(function: Callable[..., Any], /, *args: Any) -> Any:

@@ -106,7 +106,7 @@ class Places:
                 owners.append((name, paths))
         names = {id(x): name for name, x in reversed(variables) if id(x) in wanted}
         for owner, paths in reversed(owners):
-            is_clear = len(owners) == 1 and all(path[0].isidentifier() for path in paths.values())
+            is_clear = len(paths) == len(wanted) and all(path[0].isidentifier() for path in paths.values())
             names |= {key: path if is_clear else f"{owner}.{path}" for key, path in paths.items()}
         return names
 

@@ -85,6 +85,8 @@ class Reader(Writer):
         """Whether a forward is under way."""
         self._leaves: dict[int, tuple[StorageWeakRef, dict[int, View]]] = {}
         self._tracked: set[Buffer] = set()
+        self._unsettled: set[Buffer] = set()
+        """Those that a collective may still be writing, as no op has used them yet."""
         self._tags: dict[int, _Tag] = {}
         self._aliases: dict[Buffer, set[Buffer]] = defaultdict(set)
         self._returned: dict[int, _Tag] = {}
@@ -104,6 +106,8 @@ class Reader(Writer):
         scope = scope or self.scope
         self.entries.append(entry)
         self.record.scopes.append(scope)
+        if isinstance(entry, Op | Kernel):
+            self._unsettled.difference_update(view.buffer for view in entry.reads)
         for view in changes_of(entry):
             self._aliases.pop(view.buffer, None)
         for view in entry.writes if isinstance(entry, Kernel) else changes_of(entry):
@@ -200,7 +204,9 @@ class Reader(Writer):
         if (buffer := shadows.find(tensor)) in self.arrivals:
             self._arrive(tensor, shadows.view(tensor))
         if buffer and not is_overwritten and not shadows.holds(tensor, shadows.view(tensor)):
-            if moment.call or (buffer in self.tainted and buffer not in self.sources):
+            if buffer in self._unsettled:
+                shadows.wrote(tensor)
+            elif moment.call or (buffer in self.tainted and buffer not in self.sources):
                 self.give(shadows.wrote(tensor), self._written_outside(moment.place.line))
             else:
                 self.forget(buffer)
@@ -385,6 +391,7 @@ class Reader(Writer):
             if _overlap(receive.target, view):
                 self.shadows.update(receive.target, flat_of(tensor))
                 self.add(receive, scope)
+                self._unsettled.add(view.buffer)
             else:
                 self.arrivals[view.buffer].append((receive, scope))
 
@@ -430,6 +437,15 @@ def leaf_of(tensor: Tensor) -> Leaf:
 
 def is_wrapper(tensor: Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def is_freed(tensor: Tensor) -> bool:
+    """As FSDP leaves a parameter between its uses. Reading it would crash."""
+    local = local_of(tensor)
+    if not (is_dense(local) and local.numel()):
+        return False
+    end = local.storage_offset() + extent(local.shape, local.stride())
+    return bool(local.untyped_storage().nbytes() < end * local.itemsize)
 
 
 def is_inexact(tensor: Tensor) -> bool:

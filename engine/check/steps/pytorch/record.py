@@ -87,14 +87,17 @@ class Receive:
 
 @dataclass(frozen=True)
 class Twin:
-    """A gradient of compiled code, beside that of its uncompiled self."""
+    """An output or a gradient of compiled code, beside that of its uncompiled self."""
 
     node: Node
     backward: int
+    """The number of its pass, or 0 for an output."""
     formula: Tap
     compiled: Tensor
     uncompiled: Tensor
     has_kinks: bool
+    slack: float = 0.0
+    """What may be left of a gradient that cancels, given the others of its graph."""
 
 
 @dataclass
@@ -148,6 +151,8 @@ class Parameter:
     """Where its layout says that it is a shard."""
     is_replicated: bool = False
     """Whether it says that other ranks hold the same."""
+    members: list[tuple[str, tuple[int, ...]]] = field(default_factory=list)
+    """The name and shape of each parameter in it, if FSDP has made one of many."""
     rank: int = 0
     hooks: list[Definition] = field(default_factory=list)
 

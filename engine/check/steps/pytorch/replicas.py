@@ -14,6 +14,7 @@ import torch
 
 from ...frameworks.plain import Tensor
 from ...replay.tape import Buffer
+from ..ledger import listed
 from .collectives import Message
 from .graph import Graph
 from .record import Parameter
@@ -42,20 +43,22 @@ class Replicas:
         if self.graph.step.ranks == 1:
             return 1.0, [], {x: (formulas[x], own[x]) for x in formulas}
         pairs, assumed = {}, {"replicas": list[str](), "shards": list[str]()}
-        for group in self.groups:
-            total = _sum([own[x] for x in group])
-            if all(x.is_partial for x in group):
-                pairs |= dict.fromkeys(group, (_sum([formulas[x] for x in group]), total))
-                continue
-            pairs |= {x: (formulas[x], total) for x in group}
-            if len(group) > 1 and _is_uniform(group[0]) and not _are_equal(formulas, group):
-                are_shards = all(x in self._beside_shards for x in group)
-                assumed["shards" if are_shards else "replicas"].append(group[0].name)
-                pairs |= {x: (formulas[x], own[x]) for x in group if are_shards}
+        for whole in self.groups:
+            groups = [whole]
+            if _is_uniform(whole[0]) and len(alike := _by_gradient(formulas, whole)) > 1:
+                are_shards = not whole[0].is_replicated and any(x in self._beside_shards for x in whole)
+                groups = alike if are_shards else groups
+                if not whole[0].is_replicated:
+                    assumed["shards" if are_shards else "replicas"].append(whole[0].name)
+            for group in groups:
+                total = _sum([own[x] for x in group])
+                pairs |= {x: (formulas[x], total) for x in group}
+                if all(x.is_partial for x in group):
+                    pairs |= dict.fromkeys(group, (_sum([formulas[x] for x in group]), total))
         factors = [x for pair in pairs.values() if (x := _factor(*pair)) and x > 0]
         factor = median_low(factors) if factors else 1.0
         notes = [
-            f"{', '.join(names)} held one value throughout on each rank, and were taken for {kind}"
+            f"taken for {kind}, as each rank holds the same one value throughout: {listed(names)}"
             for kind, names in assumed.items()
             if names
         ]
@@ -97,9 +100,14 @@ def _is_uniform(parameter: Parameter) -> bool:
     return bool(len(flat) and (flat == flat[0]).all())
 
 
-def _are_equal(formulas: Mapping[Parameter, Tensor], group: Sequence[Parameter]) -> bool:
-    first = formulas[group[0]]
-    return all(torch.dist(formulas[x], first) <= PARALLEL * first.norm() for x in group)
+def _by_gradient(formulas: Mapping[Parameter, Tensor], group: Sequence[Parameter]) -> list[list[Parameter]]:
+    """Those that get the same one, together."""
+    found: list[list[Parameter]] = []
+    for x in group:
+        limit = PARALLEL * formulas[x].norm()
+        same = next((y for y in found if torch.dist(formulas[x], formulas[y[0]]) <= limit), None)
+        same.append(x) if same else found.append([x])
+    return found
 
 
 def _factor(formula: Tensor, true: Tensor) -> float | None:

@@ -23,7 +23,7 @@ from ...replay.shadows import is_dense
 from ...replay.tape import Line, Stop
 from ...replay.torch_record import BLANKS, aten, is_random, mutated_by
 from .collectives import Channels
-from .reader import Moment, Reader, address_of, changes_of, is_inexact, local_of
+from .reader import Moment, Reader, address_of, changes_of, is_freed, is_inexact, local_of
 from .record import Activation, Flow, Node, Receive, Send
 
 Run = Callable[[], Any]
@@ -40,7 +40,7 @@ class Scribe(Reader):
         self.backward: int | None = None
         """The number of the pass that is running."""
         self.is_distributed = self.has_been_live = False
-        self.has_older_nodes = self.is_transformed = False
+        self.has_sharding = self.has_older_nodes = self.is_transformed = False
         self.is_cut = False
         """Whether the tape began in the middle of a forward."""
         self.draws: list[str] | None = None
@@ -81,6 +81,7 @@ class Scribe(Reader):
             is_backward,
             "torch.func" in transform,
         )
+        self.has_sharding |= here.is_sharding
         if local.moment.is_taping or local.calls or is_backward:
             local.region = None
         elif not local.region:
@@ -125,6 +126,9 @@ class Scribe(Reader):
         if is_view or torch.Tag.inplace_view in op.tags or op.overloadpacket in BLANKS:
             return None
         mutated = list(filter(is_dense, mutated_by(op, args, kwargs)))
+        if op is aten.copy_.default and mutated and self.shadows.find(args[0]) in self.arrivals:
+            if not self.is_wanted(args[1]):  # gloo ends some collectives so, as they are waited for
+                return None
         if mutated and not (moment.call or moment.is_backward):
             self.on_write(op, args, mutated)
         is_tracked = moment.is_taping and any(x.requires_grad for x in tensors)
@@ -172,6 +176,7 @@ class Scribe(Reader):
         if moment.node and moment.node.is_call and not moment.is_taping:
             return True
         is_active = moment.is_taping or self.is_live or moment.is_backward or self.is_distributed
+        is_active |= moment.place.is_sharding
         if moment.call:
             return self.is_live or moment.is_backward or self.is_distributed
         if not (moment.is_backward or moment.place.is_sharding or moment.is_transformed):
@@ -336,7 +341,8 @@ class Scribe(Reader):
                 for slot, tensor in enumerate(tensors):
                     self.notice(tensor)
                     local = local_of(tensor)
-                    if is_inexact(local) and (self.is_wanted(local) or self.shadows.find(local)):
+                    is_known = is_dense(local) and (self.is_wanted(local) or self.shadows.find(local))
+                    if is_known and is_inexact(local) and not is_freed(local):
                         node.inputs[slot] = self.tap(self.read(local))
                 self.record.nodes.append(node)
             if context is not None:
@@ -356,10 +362,10 @@ class Scribe(Reader):
         self, node: Node, given: list[Tensor], outputs: Sequence[Any], is_taping: bool
     ) -> None:
         tensors = {k: local_of(y) for k, y in enumerate(outputs) if isinstance(y, torch.Tensor)}
-        tensors = {k: y for k, y in tensors.items() if is_inexact(y) and is_dense(y)}
+        tensors = {k: y for k, y in tensors.items() if is_inexact(y) and is_dense(y) and not is_freed(y)}
         inputs = {slot: local_of(given[slot]) for slot in node.inputs}
         for tensor in inputs.values():  # a kernel may have written it
-            if tensor.untyped_storage().nbytes():
+            if not is_freed(tensor):
                 self.read(tensor)
         start = self._position_of(next(iter(node.inputs.values()), None))
         written = {x.buffer for entry in self.entries[start:] for x in changes_of(entry)}
@@ -461,5 +467,5 @@ def _among(tensor: Tensor, others: Sequence[Any]) -> bool:
 
 
 def _fingerprint(tensors: Sequence[Tensor]) -> float:
-    floats = (x for x in tensors if is_dense(x) and x.is_floating_point())
+    floats = (x for x in tensors if is_dense(x) and x.is_floating_point() and not is_freed(x))
     return sum(float(x.detach().abs().sum(dtype=torch.float32)) for x in floats)

@@ -23,7 +23,7 @@ from ...replay.tape import Tap
 from ..ledger import CHEAP, Ledger, is_due
 from .collectives import Channels
 from .gradients import Pending, aligned, batches_of, holds_gradient_in, is_linear, masters_for, on_host
-from .mode import Mode, unobserved
+from .mode import Mode, is_capturing, unobserved
 from .reader import address_of, is_inexact, leaf_of, local_of
 from .record import NOWHERE, Backward, Parameter, Step
 from .scribe import Scribe
@@ -45,7 +45,7 @@ class Stepper:
         self.optimizers = WeakSet[Any]()
         self.communicating: set[Definition] = set()
         self.rank, self.ranks = 0, 1
-        self.has_stepped = self.has_passed = False
+        self.has_group = self.has_stepped = self.has_passed = False
         self._pending: dict[int, Pending] = {}
         self._used: set[int] = set()
         """The leaves whose gradients an optimizer has used, and that have not been reset since."""
@@ -64,6 +64,11 @@ class Stepper:
     def is_exported(self) -> bool:
         return self.ranks > 1 or self.ledger.is_for_comparing
 
+    @property
+    def _has_shards(self) -> bool:
+        """Whether what an optimizer holds may get its gradient by way of other leaves."""
+        return self.ranks > 1 or bool(self.mode.scribe and self.mode.scribe.has_sharding)
+
     # Windows
 
     def open(self) -> None:
@@ -76,7 +81,13 @@ class Stepper:
         self.mode.leave()
 
     def on_group(self) -> None:
-        """A process group has been made."""
+        """A process group has been made. A later one begins a job of its own."""
+        if self.ranks > 1:
+            self.finish(is_cut_short=True)
+            self.ledger.steps, self._is_new, self.has_passed, self.has_stepped = 0, False, False, False
+            self.optimizers.clear()
+            self.open()
+        self.has_group = True
         self.rank, self.ranks = torch.distributed.get_rank(), torch.distributed.get_world_size()
         if scribe := self.mode.scribe:
             scribe.is_distributed = self.ranks > 1
@@ -86,6 +97,8 @@ class Stepper:
         self.optimizers.add(optimizer)
         if scribe := self.mode.scribe:
             self._hold_all(scribe)
+            if scribe.draws and not self.has_passed:  # those so far made the weights
+                scribe.draws.clear()
 
     def _start_tape(self, channels: Channels) -> Scribe:
         old = self._end_tape()
@@ -107,7 +120,7 @@ class Stepper:
     def _hold_all(self, scribe: Scribe) -> None:
         """A shard is only ever read by the code that gathers it."""
         with scribe.guarded():
-            for parameter in self._held(self.optimizers) if self.ranks > 1 else ():
+            for parameter in self._held(self.optimizers) if self.has_group else ():
                 scribe.hold(parameter)
 
     def _held(self, optimizers: Iterable[Any]) -> list[Tensor]:
@@ -142,7 +155,7 @@ class Stepper:
         scribe = self.mode.scribe if self.mode.is_entered and not self.mode.local.is_paused else None
         accumulates = bool(kwargs.get("accumulate_grad"))
         self.has_passed = True
-        if not scribe or scribe.backward:
+        if not scribe or scribe.backward or is_capturing():
             result = run(*args, **kwargs)
         else:
             result = self._recorded(scribe, run, args, kwargs, accumulates)
@@ -192,7 +205,7 @@ class Stepper:
             leaves, self._outside = self._walk(scribe, args[0], handles)
             if accumulates:
                 chosen = {x._cdata for x in args[4] if isinstance(x, torch.Tensor)}
-                shards = self._held(self.optimizers) if self.ranks > 1 else []
+                shards = self._held(self.optimizers) if self._has_shards else []
                 self._enlist(scribe, [*(x for x in leaves if not chosen or x._cdata in chosen), *shards])
         scribe.backward, scribe.is_transformed = backward.number, any(map(_is_transformed, args[0]))
         return backward
@@ -228,7 +241,7 @@ class Stepper:
             pending = self._pending.get(leaf._cdata)
             if pending and backward in pending.backwards:
                 continue
-            is_sharded = self.ranks > 1 and pending  # its gradient may be elsewhere until the end
+            is_sharded = self._has_shards and pending  # its gradient may be elsewhere until the end
             held = None if is_sharded else on_host(leaf.grad)
             if not pending:
                 pending = self._pending[leaf._cdata] = Pending(leaf, held)
@@ -347,6 +360,8 @@ class Stepper:
             for pending, holder in holders.items():
                 if self.ranks > 1 and not pending.is_final:
                     pending.take(scribe, holder)
+                scale = getattr(optimizers[0], "grad_scale", None)  # a fused one unscales itself
+                pending.scale = 1.0 if scale is None else float(scale)
         self._judge(list(holders) or list(self._pending.values()), {} if is_over else holders)
 
     def _holders_among(self, scribe: Scribe, held: Sequence[Tensor]) -> dict[Pending, Tensor]:
@@ -371,7 +386,7 @@ class Stepper:
         known = {x._cdata for x in self._held(self.optimizers)}
         has_copies = any(x._cdata not in self._pending and x.grad is not None for x in held)
         idle = [x.name for key, x in self._pending.items() if key not in known and isinstance(x.leaf, torch.nn.Parameter)]
-        if idle and not has_copies and self.ranks == 1:
+        if idle and not has_copies and not self._has_shards:
             more = f" and {len(idle) - 1} more" * (len(idle) > 1)
             self.ledger.warn(f"no optimizer holds {idle[0]}{more}, so the gradient goes unused")
 
@@ -397,7 +412,7 @@ class Stepper:
         backwards = {y for x in leaves for y in x.backwards}
         others = [x for x in self._pending.values() if x not in leaves and backwards.issuperset(x.backwards)]
         held = {x._cdata for x in self._held(self.optimizers)}
-        chosen = [*leaves, *(x for x in others if self.ranks == 1 and not (self.is_exported and x.leaf._cdata not in held))]
+        chosen = [*leaves, *(x for x in others if not self._has_shards and not (self.is_exported and x.leaf._cdata not in held))]
         if self.ranks > 1 and not holders and any(isinstance(x.leaf, torch.nn.Parameter) for x in chosen):
             chosen = [x for x in chosen if isinstance(x.leaf, torch.nn.Parameter) or x.leaf._cdata in held]
         parameters = []

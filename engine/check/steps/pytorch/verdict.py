@@ -11,11 +11,11 @@ from ...definitions import Definition
 from ...reductions import ratio
 from ...replay.base import place
 from ...report import InputReport, Report, Resolution, Verdict
-from ..ledger import Blame, Judgement
+from ..ledger import NAMED, Blame, Judgement, listed
 from .collectives import Message
 from .comparison import FLOOR, NOTHING, Comparison, Gap, length
 from .record import Parameter, Step, Twin
-from .replay import Keeps
+from .replay import Keeps, Replay
 
 MOST_ROUNDING = 0.1
 """Beyond this, a right formula is of little use."""
@@ -27,7 +27,6 @@ COMPILER = 8
 """Compiled code may round this many times as much as its uncompiled self."""
 KINKS = 1e-2
 """And by this much more where a kink may fall on the other side."""
-NAMED = 4
 SAME_FACTOR = 1e-2
 """bfloat16 rounds a clipped gradient by less."""
 
@@ -48,7 +47,7 @@ class Findings:
 
 def undecided(step: Step, reason: str) -> Judgement:
     report = Report(Verdict.INCONCLUSIVE, (), printable(reason))
-    return Judgement(step.number, report, _place_of(step), notes=tuple(step.notes))
+    return Judgement(step.number, report, place_of(step), notes=tuple(step.notes))
 
 
 def judgement_of(comparison: Comparison, findings: Findings) -> Judgement:
@@ -56,14 +55,14 @@ def judgement_of(comparison: Comparison, findings: Findings) -> Judgement:
     rows = {x: _row(comparison, x, findings) for x in step.parameters}
     notes, blame = [*step.notes, *findings.notes, *comparison.assumptions], None
     if findings.left_out:
-        notes.append(f"not checked, as what is trusted has a hand in them: {_listed(findings.left_out)}")
+        notes.append(f"not checked, as what is trusted has a hand in them: {listed(findings.left_out)}")
     if idle := [x.name for x in step.parameters if x.is_held and not x.gradient and rows[x].verdict == Verdict.PASS]:
-        notes.append(f"the loss has no derivative by {_listed(idle)}, which got no gradient")
+        notes.append(f"the loss has no derivative by {listed(idle)}, which got no gradient")
     if comparison.factor != 1:
         notes.append(f"the gradient is {comparison.factor:.4g} times that of the sum of the ranks' losses")
     failed = [x for x in rows if rows[x].verdict == Verdict.FAIL]
     doubts = [row for row in rows.values() if row.verdict == Verdict.INCONCLUSIVE]
-    compiled = next(filter(None, (_compilers_fault(comparison, twin) for twin in graph.twins)), None)
+    compiled = next(filter(None, (compilers_fault(comparison.replay, twin, comparison.accept) for twin in graph.twins)), None)
     if doubt := _doubt(comparison, findings):
         verdict, reason = Verdict.INCONCLUSIVE, doubt
         rows = {x: replace(row, verdict=verdict) if x in failed else row for x, row in rows.items()}
@@ -86,10 +85,10 @@ def judgement_of(comparison: Comparison, findings: Findings) -> Judgement:
     return Judgement(
         step.number,
         Report(verdict, tuple(rows.values()), printable(reason)),
-        _place_of(step),
+        place_of(step),
         blame,
         tuple(map(printable, notes)),
-        tuple(map(printable, _warnings(comparison, rows))),
+        () if failed else tuple(map(printable, _warnings(comparison, rows))),
         frozenset(() if step.is_in_part else {x.definition for x in calls if x.definition} - trusted),
         frozenset(findings.surrogates),
         frozenset(trusted - findings.surrogates),
@@ -102,7 +101,7 @@ def _doubt(comparison: Comparison, findings: Findings) -> str:
     step = comparison.graph.step
     if foreign := comparison.replay.foreign:
         lost = [x.name for x in step.parameters if x.is_held and not x.gradient]
-        named = f"; no gradient reaches {_listed(lost)}" * bool(lost)
+        named = f"; no gradient reaches {listed(lost)}" * bool(lost)
         return f"the loss depends on {foreign[0].foreign}, outside any autograd function{named}"
     if comparison.agrees:
         return ""
@@ -154,11 +153,11 @@ def _mistake(comparison: Comparison, parameter: Parameter, gap: Gap, rounding: f
         group = next(x for x in comparison.replicas.groups if parameter in x)
         others = (comparison.gaps[x] for x in group)
         if any(x.true is not gap.true and x.size == gap.size and torch.dist(x.formula, gap.formula) > gap.allowed for x in others):
-            return f"differs between the ranks that hold it alike, and is off by {_percent(gap.disagreement)}"
+            return f"differs between the ranks that hold it alike, and is off by {percent(gap.disagreement)}"
         if (factor := gap.factor) is not None:
             due = "the others' factor" if comparison.graph.step.ranks > 1 else "the derivative"
             return f"is {factor:.6g} times {due}"
-        return f"is off by {_percent(gap.disagreement)}"
+        return f"is off by {percent(gap.disagreement)}"
     scaled = [x.factor for x in parameters if x.is_held and not x.is_edited and x.shipped is not None and x.shipped.any()]
     if scaled and not any(scaled) and parameter.is_held and gap.size:
         return "loses its gradient before the optimizer's step"
@@ -169,13 +168,17 @@ def _mistake(comparison: Comparison, parameter: Parameter, gap: Gap, rounding: f
     return ""
 
 
-def _compilers_fault(comparison: Comparison, twin: Twin) -> Blame | None:
-    formula = comparison.replay.values_at[twin.formula]
-    error, own = (float(torch.dist(x.double(), formula)) for x in (twin.compiled, twin.uncompiled))
-    size = max(length(formula), MINOR * comparison.largest * math.sqrt(formula.numel()))
-    if error <= COMPILER * own + (10 * FLOOR + KINKS * twin.has_kinks + comparison.accept) * size:
+def compilers_fault(replay: Replay, twin: Twin, accept: float = 0.0) -> Blame | None:
+    formula = replay.values_at[twin.formula].nan_to_num(0, 0, 0)
+    compiled, uncompiled = (x.double().nan_to_num(0, 0, 0) for x in (twin.compiled, twin.uncompiled))
+    error, own = (float(torch.dist(x, formula)) for x in (compiled, uncompiled))
+    is_new_nan = bool((twin.compiled.isnan() & ~twin.uncompiled.isnan()).any())
+    eps = torch.finfo(twin.compiled.dtype).eps
+    share = 10 * FLOOR + COMPILER * eps + KINKS * twin.has_kinks + accept
+    if error <= COMPILER * own + share * length(formula) + twin.slack and not is_new_nan:
         return None
-    why = f"the compiled gradient is {_percent(ratio(error, length(formula)))} from its uncompiled self's"
+    what, gap = "gradient" if twin.backward else "output", percent(ratio(error, length(formula) or error))
+    why = f"the compiled {what} is {gap} from its uncompiled self's"
     return Blame(twin.node.name, place(*twin.node.line), twin.node.module, why)
 
 
@@ -184,7 +187,7 @@ def _as_miscompiled(comparison: Comparison, rows: dict[Parameter, InputReport]) 
     found = {}
     for parameter, row in rows.items():
         if row.rounding and row.rounding > COMPILER * comparison.graph.eps + 10 * FLOOR:
-            reason = f"is off by {_percent(row.rounding)}"
+            reason = f"is off by {percent(row.rounding)}"
             found[parameter] = replace(row, verdict=Verdict.FAIL, reason=reason, resolution=None, rounding=None)
     return found
 
@@ -200,10 +203,10 @@ def _warnings(comparison: Comparison, rows: dict[Parameter, InputReport]) -> Ite
     held = [x for x in rows if x.is_held and comparison.gaps[x].size]
     usual = sorted(x.factor for x in held)[len(held) // 2] if held else 1.0
     if edited := [x.name for x in held if x.is_edited or abs(x.factor - usual) > SAME_FACTOR * abs(usual)]:
-        yield f"the script changes the gradient of {_listed(edited)} before the optimizer's step, which is not checked"
+        yield f"the script changes the gradient of {listed(edited)} before the optimizer's step, which is not checked"
     major = (x for x in rows if comparison.gaps[x].typical >= MINOR * comparison.largest)
     if coarse := [x.name for x in major if rows[x].verdict == Verdict.PASS and (rows[x].rounding or 0) > MOST_ROUNDING]:
-        yield f"rounding puts the gradient of {_listed(coarse)} more than {MOST_ROUNDING:.0%} from its formula"
+        yield f"rounding puts the gradient of {listed(coarse)} more than {MOST_ROUNDING:.0%} from its formula"
 
 
 def _cause(blame: Blame | None, failed: Sequence[InputReport], count: int) -> str:
@@ -213,15 +216,10 @@ def _cause(blame: Blame | None, failed: Sequence[InputReport], count: int) -> st
     return ". ".join(filter(None, [blame and f"it first goes wrong at {blame}", reach])) or "a gradient inside it is wrong"
 
 
-def _percent(share: float) -> str:
+def percent(share: float) -> str:
     return f"{100 * share:.3g}%"
 
 
-def _listed(names: Sequence[str]) -> str:
-    names = list(dict.fromkeys(names))
-    return ", ".join(names[:NAMED]) + f" and {len(names) - NAMED} more" * (len(names) > NAMED)
-
-
-def _place_of(step: Step) -> str:
+def place_of(step: Step) -> str:
     lines = (x.line for x in step.backwards if x.line[0])
     return next((place(*line) for line in lines), "")

@@ -124,7 +124,8 @@ def test_running_out_of_memory_is_no_verdict(when, verdict):
     function = short_of_memory(when)
     with watch() as report:
         function(leaf(8, 4)).backward(torch.ones(8, 4))
-    assert report.verdict == gradcheck(function, [leaf(8, 4)]).verdict == verdict
+    assert gradcheck(function, [leaf(8, 4)]).verdict == verdict
+    assert report and ("not checked alone" in str(report)) == (verdict == "inconclusive")
 
 
 def test_nor_is_running_out_of_it_at_once():

@@ -346,7 +346,7 @@ def test_a_class_is_the_users_however_it_gets_its_methods(kind):
         assert report.checks[0].variables == {"input 0": "scores"}
 
 
-def test_a_compiled_call_is_inconclusive_and_an_eager_one_beside_it_is_seen():
+def test_a_compiled_call_is_judged_by_the_step_and_an_eager_one_beside_it_is_seen():
     class Double(torch.autograd.Function):
         @staticmethod
         def forward(ctx, x):
@@ -359,8 +359,7 @@ def test_a_compiled_call_is_inconclusive_and_an_eager_one_beside_it_is_seen():
     with watch() as report:
         compiled = torch.compile(lambda x: Double.apply(x) + 1, backend="aot_eager", fullgraph=True)
         sine(compiled(leaf(4))).sum().backward()
-    assert verdicts(report) == {"Double": "inconclusive", "Sine": "pass"}
-    assert "TORCH_COMPILE_DISABLE" in str(report)
+    assert verdicts(report) == {"Double": "fail", "Sine": "pass"}
 
 
 @pytest.mark.parametrize("full_graph", [True, False])
