@@ -1,10 +1,16 @@
 """The flags that several of paddle-gradcheck's commands have."""
 
+import functools
+from typing import Any
+
 import click
 
+from ..engine.check.budget import CALLS, SECONDS
 from ..engine.check.options import ALL_MODES, CONTRACTS
 from ..engine.check.report import Mode
 from . import options
+
+PROBING = "max_calls", "max_seconds", "trace"
 
 verdict_options = options.stacked(
     click.option(
@@ -42,3 +48,27 @@ function_options = options.stacked(
     click.option("--strict", is_flag=True, help="Fail on the contracts that only warn, too."),
     verdict_options,
 )
+
+
+def probing_options(callback: options.Callback) -> options.Callback:
+    """Adds the budget and --trace, and passes them as `probing`: keywords of `Options`."""
+
+    @click.option(
+        "--max-calls",
+        type=click.IntRange(1),
+        metavar="N",
+        help=f"Stop a check after N calls of forward; by default, {CALLS:,} for each gradient.",
+    )
+    @click.option(
+        "--max-seconds",
+        type=click.FloatRange(0, min_open=True),
+        metavar="S",
+        help=f"Stop a check after S seconds; by default, {SECONDS:g} for each gradient.",
+    )
+    @click.option("--trace", is_flag=True, help="Show each probe, and what was concluded.")
+    @functools.wraps(callback)
+    def with_probing(*args: Any, **arguments: Any) -> Any:
+        probing = {name: arguments.pop(name) for name in PROBING}
+        return callback(*args, probing=probing, **arguments)
+
+    return with_probing

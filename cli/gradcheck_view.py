@@ -13,6 +13,7 @@ from rich.text import Text
 
 from ..engine.check.findings import FUNCTION, Check, verdict_on
 from ..engine.check.report import ErrorMap, InputReport, Resolution, Verdict
+from .gradcheck_trace import show_traces
 from .terminal import Terminal, shape_text, table, text
 
 Layout = Literal["plain", "net", "script"]
@@ -48,6 +49,7 @@ def show_checks(
         for line in _functions(checks, remarks=not verbose):
             terminal.out.print(line, soft_wrap=True)  # a place stays whole, for an editor to open
         terminal.line("")
+    show_traces(terminal, checks)
     if verbose or (listed and layout != "script"):
         terminal.show(Group(*_rows(checks, terminal.out.width, by_variable, verbose)))
         terminal.line("")

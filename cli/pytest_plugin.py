@@ -38,19 +38,34 @@ class _Record(NamedTuple):
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    parser.getgroup(_NAME).addoption(
+    group = parser.getgroup(_NAME)
+    group.addoption(
         f"--{_NAME}",
         action="store_true",
         help="send PyTorch's gradcheck and gradgradcheck, and JAX's check_grads, to paddle-netop",
     )
+    for unit, kind, default in ("calls", int, 100_000), ("seconds", float, 30.0):
+        group.addoption(
+            f"--{_NAME}-{unit}",
+            type=kind,
+            default=default,
+            metavar="N",
+            help=f"after this many {unit}, leave a check to the original (default: {default:g})",
+        )
 
 
 def pytest_configure(config: pytest.Config) -> None:
     if config.getoption(f"--{_NAME}"):
+        from ..engine.check.budget import Budget
+        from ..engine.check.options import Options
         from ..engine.check.patching import taken_over
         from ..engine.check.replay.kernels import kernels_on_the_cpu
 
-        config.pluginmanager.register(run := _Run(), f"{_NAME}-run")
+        calls, seconds = (config.getoption(f"--{_NAME}-{unit}") for unit in ("calls", "seconds"))
+        if not (calls > 0 and seconds > 0):
+            raise pytest.UsageError(f"--{_NAME}-calls and --{_NAME}-seconds must be above 0")
+        limits = Options(max_calls=calls, max_seconds=seconds)
+        config.pluginmanager.register(run := _Run(partial(Budget, limits, 1)), f"{_NAME}-run")
         config.add_cleanup((stack := ExitStack()).close)
         stack.enter_context(kernels_on_the_cpu())
         for module, name, suite in _CHECKERS:
@@ -58,7 +73,8 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 class _Run:
-    def __init__(self) -> None:
+    def __init__(self, new_budget: Callable[[], Any]) -> None:
+        self.new_budget = new_budget
         self.records: list[_Record] = []
 
     def answer(self, suite: str, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -69,14 +85,14 @@ class _Run:
         call.apply_defaults()
         answers = import_module(f"..engine.check.suites.{suite}", __package__)
         with _is_answering_now():
-            ruling = getattr(answers, original.__name__)(call.arguments)
-            self._record(ruling)
-            if ruling.verdict == "inconclusive":
+            found = getattr(answers, original.__name__)(call.arguments, self.new_budget())
+            self._record(found)
+            if found.verdict == "inconclusive":
                 return original(*args, **kwargs)
-        if ruling.verdict == "pass":
+        if found.verdict == "pass":
             return answers.SUCCESS
         if call.arguments.get("raise_exception", True):
-            raise answers.FAILURE(ruling.reason)
+            raise answers.FAILURE(found.reason)
         return False
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
@@ -93,11 +109,11 @@ class _Run:
         for line in _summary(sorted(self.records), terminalreporter.verbosity > 0):
             terminalreporter.line(line)
 
-    def _record(self, ruling: Any) -> None:
+    def _record(self, found: Any) -> None:
         test = os.environ.get("PYTEST_CURRENT_TEST", "collection").removesuffix(" (call)")
-        reason = ruling.reason.partition("\n")[0].replace("gradient check: fail: ", "")
+        reason = found.reason.partition("\n")[0].replace("gradient check: fail: ", "")
         self.records.append(
-            _Record(test, str(ruling.verdict), reason, float(ruling.norm), list(ruling.warnings))
+            _Record(test, str(found.verdict), reason, float(found.norm), list(found.warnings))
         )
 
 

@@ -7,9 +7,10 @@ from functools import cached_property
 import numpy as np
 
 from ...kernels.arrays import Array, module_of
+from .log import Entry, Status
 from .precision import Precision, is_float, is_ordinary
-from .reductions import count, norm, ratio
-from .report import Index
+from .reductions import count, norm, quantile, ratio
+from .report import Index, Resolution
 
 Results = Sequence[Array | None]
 
@@ -30,14 +31,18 @@ class Difference:
             gaps = xp.maximum(gaps, 1)
         self.gaps = xp.where(same, 0, xp.where(gaps == gaps, gaps, math.inf))
 
+    @property
+    def wrong(self) -> Array:
+        """Which elements are further apart than they may be."""
+        return self.gaps > self.allowed
+
     @cached_property
     def count(self) -> int:
-        """How many elements are further apart than they may be."""
-        return count(self.gaps > self.allowed)
+        return count(self.wrong)
 
     @property
     def first(self) -> Index:
-        return index_of_largest(self.gaps > self.allowed)
+        return index_of_largest(self.wrong)
 
     @property
     @np.errstate(all="ignore")
@@ -52,6 +57,23 @@ class Difference:
         """The gaps' norm over that of `expected`, whose masks and infinities are left out."""
         known = is_ordinary(self.expected.astype(np.float32 if self._is_narrowed else np.float64))
         return ratio(norm(self.gaps[known]), norm(self.expected[known].astype(np.float64)))
+
+    @property
+    def resolution(self) -> Resolution:
+        """The least errors in `given` that would have shown, where `expected` is finite."""
+        known = self._xp.isfinite(self.expected)
+        hidden, sizes = (self.gaps + self.allowed)[known], self.expected[known].astype(np.float64)
+        factor = ratio(float(hidden[abs(sizes).argmax()]), largest(sizes)) if sizes.size else 0.0
+        element = ratio(quantile(hidden, 0.5), quantile(sizes, 0.5))
+        return Resolution(factor, element, ratio(norm(hidden), norm(sizes)))
+
+    def entry(self, probe: str, reason: str) -> Entry:
+        """For a log, with the gap and the allowance of the worst element."""
+        at, allowed = self.worst, self.allowed + self._xp.zeros_like(self.gaps)
+        status, reason = (Status.FAULT, reason) if self.count else (Status.AGREES, "")
+        return Entry(
+            probe, status, "", reason, residual=float(self.gaps[at]), tolerance=float(allowed[at])
+        )
 
     @property
     def _is_narrowed(self) -> bool:
@@ -75,7 +97,7 @@ def first_change(
 ) -> str:
     """The first result that is off in more than the last half of its digits; empty if none is.
 
-    A result that cancels to nothing is all rounding, so `like` may lend its magnitudes.
+    A result that cancels to nothing is all rounding, so `like` may give its magnitudes.
     `eps` is for a function that rounds more coarsely than its results' type.
     Unless they `may_be_zero`, results count however small they are.
     """

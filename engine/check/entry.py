@@ -34,6 +34,9 @@ def gradcheck(
     modes: Names = ("reverse",),
     strict: bool = False,
     waive: Names = (),
+    max_calls: int | None = None,
+    max_seconds: float | None = None,
+    trace: bool = False,
 ) -> Report:
     """Check the gradients of `forward(*inputs, **kwargs)`. The report is true only on a pass.
 
@@ -56,6 +59,9 @@ def gradcheck(
         for those that the function has.
     strict: whether the contracts that only warn fail the check too.
     waive: the names of contracts to skip.
+    max_calls, max_seconds: the budget of the probes; by default 10,000 calls and 120 s for each
+        gradient. A check that runs out is inconclusive, and gives the resolution that it reached.
+    trace: whether each row of the report keeps its `log` of probes, and prints it.
     """
     errors.require(callable(forward), f"forward is {type(forward).__name__}, not a function")
     errors.require(seed >= 0, f"the seed must not be negative, but is {seed}")
@@ -73,6 +79,9 @@ def gradcheck(
         modes=modes,
         strict=strict,
         waive=waive,
+        max_calls=max_calls,
+        max_seconds=max_seconds,
+        trace=trace,
     )
     check = ModelCheck(forward, backward, seed, options)
     if callable(inputs):

@@ -1,11 +1,11 @@
 """What a check may be told, whether it is of a function, an operator or a net."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from ...kernels import errors
-from .report import InputReport, Mode, Verdict
+from .report import Mode
 from .usage import Usage
 
 UserFunction = Callable[..., Any]
@@ -49,6 +49,9 @@ class Options:
     modes: Names = (Mode.REVERSE,)
     strict: bool = False
     waive: Names = ()
+    max_calls: int | None = None
+    max_seconds: float | None = None
+    trace: bool = False
     usage: Usage | None = None
     """Of a call in a watched script."""
 
@@ -58,6 +61,8 @@ class Options:
         errors.require(require is None or require > 0, f"require must be above 0, but is {require}")
         accept = self.accept
         errors.require(accept is None or 0 <= accept < 1, f"accept must be in [0, 1), not {accept}")
+        for name, limit in ("max_calls", self.max_calls), ("max_seconds", self.max_seconds):
+            errors.require(limit is None or limit > 0, f"{name} must be above 0, but is {limit}")
         errors.require(self.strict in (True, False), "strict must be True or False")
         errors.require(listed(self.modes), "modes must name at least one")
         for kind, names, known in (
@@ -83,20 +88,6 @@ class Options:
     @property
     def acceptance(self) -> str:
         return f"a relative error of {self.accept or 0:g} was accepted"
-
-    def applied_to(self, report: InputReport) -> InputReport:
-        """A pass says what it accepted, and is no pass if it is coarser than required."""
-        if report.verdict != Verdict.PASS or not report.resolution:
-            return report
-        seen = report.resolution.norm
-        resolution = replace(report.resolution, formula=min(report.resolution.formula, seen))
-        report = replace(report, resolution=resolution)
-        if self.accept:
-            report = replace(report, notes=tuple(dict.fromkeys([*report.notes, self.acceptance])))
-        if self.require and seen > self.require:
-            reason = f"the resolution is {seen:.1e}, coarser than the required {self.require:.1e}"
-            return replace(report, verdict=Verdict.INCONCLUSIVE, reason=reason)
-        return report
 
 
 def listed(names: Names) -> Sequence[str]:

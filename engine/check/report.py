@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import ClassVar
 
+from .log import Log, table
+
 Index = tuple[int, ...]
 MOST_ROWS = 8
 """A failing report on more inputs prints only the first failures."""
@@ -163,6 +165,8 @@ class InputReport:
     mode: Mode = Mode.REVERSE
     rounding: float | None = None
     """How far the shipped gradient is from its own formula, in norm, if a replay has shown."""
+    log: Log = ()
+    """What the verdict follows from. A public report keeps it only under `trace`."""
 
     @property
     def label(self) -> str:
@@ -180,6 +184,14 @@ class InputReport:
         regions = {"elements never moved": self.unmoved, "outputs given no dy": self.unweighted}
         return [f"{what}: {region}" for what, region in regions.items() if region]
 
+    def trace(self) -> list[str]:
+        """The log as a table, and then what was concluded."""
+        if not self.log:
+            return []
+        seen = self.resolution and f"a factor of {self.resolution.factor:.1e} would have shown"
+        grounds = f"no fault was confirmed, and {seen or 'there is no slope to get wrong'}"
+        return [*table(self.log), f"{self.verdict}: {self.reason or grounds}"]
+
     def __str__(self) -> str:
         details = [self.reason] if self.reason else []
         if self.witness:
@@ -192,6 +204,7 @@ class InputReport:
             details.append(f"rounding: {self.rounding:.1e}")
         details += self.omissions()
         details += (f"note: {note}" for note in self.notes)
+        details += self.trace()
         return "\n  ".join(
             [f"{self.label} {list(self.shape)} {self.dtype}: {self.verdict}", *details]
         )
@@ -271,6 +284,9 @@ class Report:
         if broken and self.verdict != Verdict.FAIL:
             return replace(report, verdict=Verdict.FAIL, reason=broken[0])
         return report
+
+    def without_logs(self) -> "Report":
+        return replace(self, inputs=tuple(replace(row, log=()) for row in self.inputs))
 
     @property
     def cause(self) -> str:

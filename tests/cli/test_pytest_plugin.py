@@ -107,5 +107,17 @@ def test_a_pytorch_suite(tmp_path, flags):
 
 
 @pytest.mark.frameworks
+def test_a_call_that_runs_out_of_budget_is_left_to_the_original(tmp_path):
+    source = """
+import torch
+def test_it():
+    x = torch.linspace(0, 1, 5, dtype=torch.float64).requires_grad_()
+    assert torch.autograd.gradcheck(torch.sin, x)
+"""
+    output = run_pytest(tmp_path, source, "--paddle-gradcheck", "--paddle-gradcheck-calls", "9")
+    assert "1 inconclusive" in output and "the budget of 9 calls ran out" in output
+
+
+@pytest.mark.frameworks
 def test_a_jax_suite(tmp_path):
     assert "5 checks: 2 passed, 3 failed" in run_pytest(tmp_path, JAX_SUITE, "--paddle-gradcheck")

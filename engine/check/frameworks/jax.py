@@ -17,7 +17,7 @@ from .taped import HAS_CUPY
 class Jax(Adapter):
     name, package = "JAX", "jax"
     differentiates = conjugates = can_replay = True
-    passes_views = has_strides = overwrites = survives_fork = False
+    passes_views = has_strides = overwrites = survives_fork = gives_none = False
     modes = tuple(Mode)
 
     def is_tensor(self, value: Any) -> bool:
@@ -34,8 +34,8 @@ class Jax(Adapter):
         if HAS_CUPY and [device.platform for device in tensor.devices()] == ["gpu"]:
             import cupy
 
-            is_carried = tensor.dtype == jax.dtypes.bfloat16
-            return cupy.from_dlpack(tensor.astype(np.float32) if is_carried else tensor)
+            is_bfloat16 = tensor.dtype == jax.dtypes.bfloat16
+            return cupy.from_dlpack(tensor.astype(np.float32) if is_bfloat16 else tensor)
         return super().to_array(np.asarray(tensor))
 
     def from_array(self, array: Array, kind: Kind) -> Tensor:
@@ -59,6 +59,12 @@ class Jax(Adapter):
 
     def poisoning(self, arrays: Sequence[Array]) -> AbstractContextManager[Any]:
         return nullcontext()  # its `empty` gives zeros
+
+    def compiled(self, call: Call, tensors: list[Tensor]) -> Call | None:
+        whole = jax.jit(lambda tensors: call(tensors))  # a bound method may not be hashable
+        return (
+            (lambda given: whole(list(given))) if _has_a_loop(whole.trace(tensors).jaxpr) else None
+        )
 
     def differentiate(
         self, call: Call, tensors: list[Tensor], wanted: Sequence[int], again: bool
@@ -84,6 +90,17 @@ class Jax(Adapter):
     def vmap(self, call: Call, axis: int = 0) -> Call:
         mapped: Call = jax.vmap(call, axis)
         return mapped
+
+
+def _has_a_loop(jaxpr: Any) -> bool:
+    """Outside `jit`, where the body of a loop or a branch is compiled each time that it is met."""
+    for equation in jaxpr.eqns:
+        name, inner = equation.primitive.name, equation.params.values()
+        if name in ("while", "scan", "cond"):
+            return True
+        if name not in ("jit", "pjit") and any(_has_a_loop(x) for x in inner if hasattr(x, "eqns")):
+            return True
+    return False
 
 
 def _of(call: Call, tensors: list[Tensor], wanted: Sequence[int]) -> Callable[..., list[Tensor]]:

@@ -50,6 +50,8 @@ class Adapter:
     """Whether a forked process can compute on the host."""
     always_records = False
     """Whether `evaluate` runs the very code that `differentiate` does."""
+    gives_none = True
+    """Whether the gradient of an input that no output depends on is None, and not zeros."""
     passes_views = True
     """Whether a backward can meet a dy that is strided, or that others still read."""
     has_strides = True
@@ -195,6 +197,10 @@ class Adapter:
 
     def evaluate(self, call: Call, tensors: list[Tensor], wanted: Sequence[int]) -> list[Tensor]:
         return call(tensors)
+
+    def compiled(self, call: Call, tensors: list[Tensor]) -> Call | None:
+        """`call`, compiled once, if the framework would compile a part of it on every call."""
+        return None
 
     def differentiate(
         self, call: Call, tensors: list[Tensor], wanted: Sequence[int], again: bool

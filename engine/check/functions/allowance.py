@@ -12,6 +12,7 @@ import numpy as np
 
 from ....kernels.arrays import Array, module_of
 from ..closeness import Difference
+from ..mistakes import scaled
 from ..precision import is_ordinary
 from ..reductions import count, dot, norm, quantile, ratio
 from ..report import Index, Resolution
@@ -64,50 +65,40 @@ class Allowance:
         unmasked = masked & (abs(given) < abs(self.exact) / 2) & is_ordinary(given * 1.0)
         if count(unmasked):
             return Difference(unmasked, self.xp.zeros_like(unmasked)).first
-        found = self.judge(given, rounded)
-        return found.index if found.differs else None
+        found = self.deviation(given, rounded)
+        return found.difference.worst if found.differs else None
 
-    def judge(self, given: Array, rounded: Array, accept: float = 0.0) -> "Finding":
+    def deviation(self, given: Array, rounded: Array, accept: float = 0.0) -> "Deviation":
         """Only where the reference, as `rounded`, still gives a number in the given type."""
         xp = self.xp
         known = xp.isfinite(self.exact) & is_ordinary(rounded)
         unseen = norm(given[~known & xp.isfinite(given)].astype(np.float64))
         exact, given = (xp.where(known, a, 0).astype(np.float64) for a in (self.exact, given))
-        error, allowed = given - exact, self.per_element(exact)
-        length, slack = norm(exact.reshape(-1)), norm(allowed.reshape(-1))
+        allowed, length = self.per_element(exact), norm(exact.reshape(-1))
         difference = Difference(given, exact, allowed)
         is_accepted = norm(xp.maximum(difference.gaps - allowed, 0).reshape(-1)) <= accept * length
-        factor = _factor(error, exact)
+        factor = _factor(given - exact, exact)
         limit = MULTIPLE * self.bias + 2 * self.eps + self.slack + accept
-        index = difference.worst
-        typical = quantile(exact.reshape(-1), 0.5)
-        hidden = slack + norm(error.reshape(-1)) + unseen + accept * length
-        element = ratio(quantile(allowed.reshape(-1), 0.5), typical)
-        scaled = Difference(given, (1 + factor) * exact, allowed * max(1, abs(1 + factor)))
-        return Finding(
-            index,
-            float(given[index]),
-            float(exact[index]),
+        rescaled = Difference(given, (1 + factor) * exact, allowed * max(1, abs(1 + factor)))
+        seen = difference.resolution
+        in_norm = seen.norm + ratio(unseen, length) + accept
+        return Deviation(
+            difference,
             wrong=0.0 if is_accepted else difference.count / exact.size,
             factor=factor,
             is_biased=abs(factor) > limit,
-            is_scaled=not scaled.count,
-            is_zero=length <= NEGLIGIBLE * slack,
-            resolution=Resolution(limit + abs(factor), element, ratio(hidden, length)),
-            abs_error=float(abs(error).max()),
-            rel_error=ratio(float(abs(error).max()), float(abs(exact).max())),
+            is_scaled=not rescaled.count,
+            is_zero=length <= NEGLIGIBLE * norm(allowed.reshape(-1)),
+            resolution=Resolution(limit + abs(factor), seen.element, in_norm),
             left_out=count(~known),
         )
 
 
 @dataclass(frozen=True)
-class Finding:
-    index: Index
-    """Of the element that is furthest beyond its allowance."""
-    given: float
-    exact: float
+class Deviation:
+    difference: Difference
     wrong: float
-    """The share of the elements that are beyond theirs."""
+    """The share of the elements that are beyond their allowance."""
     factor: float
     """By how much the whole is too high, as a fraction."""
     is_biased: bool
@@ -115,8 +106,6 @@ class Finding:
     """Whether that factor explains every element."""
     is_zero: bool
     resolution: Resolution
-    abs_error: float
-    rel_error: float
     left_out: int
 
     @property
@@ -125,11 +114,8 @@ class Finding:
 
     @property
     def mistake(self) -> str | None:
-        if not (self.is_biased and self.is_scaled):
-            return None
-        scale = f"{1 + self.factor:.{3 if abs(self.factor) > 0.01 else 7}g}"
-        named = {"0": "the gradient is left at zero", "-1": "the sign is flipped"}
-        return named.get(scale, f"a constant factor: it is {scale} times the right gradient")
+        digits = 3 if abs(self.factor) > 0.01 else 7
+        return scaled(1 + self.factor, digits) if self.is_biased and self.is_scaled else None
 
 
 def _factor(error: Array, exact: Array) -> float:

@@ -9,11 +9,13 @@ from ....kernels.arrays import Array, module_of
 from ....kernels.errors import UserCodeError, user_code
 from ..closeness import Difference, Results, first_change, largest
 from ..frameworks.plain import Tensor
+from ..log import Entry, Status
 from ..pair import copies, results_of
-from ..reductions import norm, quantile, ratio
-from ..report import Contract, InputReport, Report, Resolution, Verdict, Witness
+from ..reductions import ratio
+from ..report import Contract, InputReport, Report, Witness
+from ..verdict import COARSEST, claiming, judged, resolution_of
 from ..weights import random_dys
-from .modes import Inquiry, Lacking, lacking_as_such, placed
+from .modes import Lacking, Request, lacking_as_such, placed
 
 SCALES = 1.0, 0.875, 0.625
 """The examples are the inputs times these, which keeps signs, zeros, ties and symmetry."""
@@ -27,7 +29,7 @@ class LoopWitness(Witness):
 
 
 @dataclass(frozen=True)
-class _Trial:
+class _Mapping:
     """Gradients with the examples on their first axis."""
 
     what: str
@@ -37,76 +39,83 @@ class _Trial:
     """How the outputs differ."""
 
 
-def check_batched(inquiry: Inquiry) -> Report:
-    function, batch = inquiry.function, _Batch(inquiry)
-    trials, lacked = list[_Trial](), dict[str, Lacking]()
-    for what, run in batch.trials():
+def check_batched(request: Request) -> Report:
+    function, batch = request.function, _Batch(request)
+    mappings, lacked = list[_Mapping](), dict[str, Lacking]()
+    for what, run in batch.mappings():
         try:
             with lacking_as_such(function):
-                trials.append(run())
+                mappings.append(run())
         except Lacking as why:
             lacked.setdefault(what, why)
-    if not trials:
+    if not mappings:
         raise next(iter(lacked.values()))
-    rows = (inquiry.options.applied_to(batch.report_on(k, trials)) for k in function.wrt)
+    rows = (batch.report_on(k, mappings) for k in function.wrt)
     report = Report.of(map(partial(placed, function), function.wrt, rows))
-    if any(trial.what != OVER_DYS for trial in trials):
-        problem = next((f"{t.what} changes {t.problem}" for t in trials if t.problem), "")
+    if any(mapping.what != OVER_DYS for mapping in mappings):
+        problem = next((f"{t.what} changes {t.problem}" for t in mappings if t.problem), "")
         report = report.under([Contract("vmap matches a loop", problem)])
     return replace(report, unchecked=tuple(f"{what} ({why})" for what, why in lacked.items()))
 
 
 class _Batch:
-    def __init__(self, inquiry: Inquiry) -> None:
-        self.function, self.accept = inquiry.function, inquiry.options.accept or 0.0
+    def __init__(self, request: Request) -> None:
+        self.function, self.options = request.function, request.options
         self.outputs = results_of(self.function.forward, self.function.inputs, "forward")
         self.xp = module_of(self.outputs[0])
-        self.dys = [random_dys(self.outputs, inquiry.seed + n) for n in range(len(SCALES))]
+        self.dys = [random_dys(self.outputs, request.seed + n) for n in range(len(SCALES))]
 
-    def trials(self) -> Iterator[tuple[str, Callable[[], _Trial]]]:
+    def mappings(self) -> Iterator[tuple[str, Callable[[], _Mapping]]]:
         """A rule for `vmap` has a branch for each input that is mapped, and for each axis."""
         yield OVER_DYS, self._over_dys
         function = self.function
-        passed = [k for k in function.wrt if not function.signature.leaves[k].lent]
+        passed = [k for k in function.wrt if not function.signature.leaves[k].is_member]
         choices = [(passed, False), (passed, True)] if passed else []
         choices += (([k], False) for k in passed if len(passed) > 1)
         for mapped, is_last in choices:
             yield "vmap of forward", partial(self._over_inputs, mapped, is_last)
 
-    def report_on(self, k: int, trials: Sequence[_Trial]) -> InputReport:
-        function, x = self.function, self.function.inputs[k]
-        report = InputReport(function.names[k], x.shape, function.precision.name, Verdict.PASS)
-        resolutions = list[Resolution]()
-        for trial in trials:
-            mapped, looped = trial.mapped[k], trial.looped[k]
-            if mapped is None or looped is None or not x.size:
+    def report_on(self, k: int, mappings: Sequence[_Mapping]) -> InputReport:
+        row, log = self.function.row(k), list[Entry]()
+        for mapping in mappings:
+            mapped, looped = mapping.mapped[k], mapping.looped[k]
+            if mapped is None or looped is None or not looped.size:
                 continue
-            allowed = self._allowance(k, trial.looped)
-            found = Difference(mapped, looped, allowed)
+            found = Difference(mapped, looped, allowed := self._allowance(k, mapping.looped))
             error = float(found.gaps.max())
-            report = replace(
-                report,
-                max_abs_error=max(report.max_abs_error, error),
-                max_rel_error=max(report.max_rel_error, ratio(error, largest(looped))),
+            row = replace(
+                row,
+                max_abs_error=max(row.max_abs_error, error),
+                max_rel_error=max(row.max_rel_error, ratio(error, largest(looped))),
             )
+            entry = found.entry("vmap", f"{mapping.what} disagrees with a loop")
             if found.count:
                 at = found.worst
                 witness = LoopWitness(k, at[1:], float(mapped[at]), float(looped[at]), (at[1:],))
-                reason = f"{trial.what} disagrees with a loop"
-                return replace(report, verdict=Verdict.FAIL, reason=reason, witness=witness)
-            resolutions += filter(None, [_resolution(looped[self.xp.isfinite(looped)], allowed)])
-        resolution = max(resolutions, key=lambda seen: seen.norm, default=None)
-        return replace(report, resolution=resolution, notes=("compared with a loop",))
+                return judged(replace(row, witness=witness), [*log, entry], self.options)
+            entry = replace(entry, note=mapping.what)
+            # A gradient may be no larger than what is left of cancelling terms.
+            is_zero = largest(looped) <= allowed
+            # Beside a larger gradient, a gap that is allowed may still be too wide for a pass.
+            passing = (COARSEST / 2 + (self.options.accept or 0.0)) * largest(looped)
+            seen = Difference(mapped, looped, min(allowed, passing)).resolution
+            log.append(entry if is_zero else claiming(entry, seen))
+        # Each mapping runs other code, so the coarsest speaks for all.
+        coarsest = max((x for x in log if x.norm < math.inf), key=lambda x: x.norm, default=None)
+        whole = Entry("all mappings", Status.ZERO, details=tuple(log))
+        if coarsest:
+            whole = claiming(replace(whole, status=Status.AGREES), resolution_of((coarsest,)))
+        return judged(replace(row, notes=("compared with a loop",)), [whole], self.options)
 
     def _allowance(self, k: int, gradients: Results) -> float:
         """Half of the digits, or what is left where terms of the usual size cancel."""
         eps, slope = self.function.eps, max(map(largest, self.outputs))
         slope /= largest(self.function.inputs[k]) or math.inf
         usual = max(slope, *(largest(each) for each in gradients if each is not None))
-        own = max(math.sqrt(eps), self.accept) * largest(gradients[k])
+        own = max(math.sqrt(eps), self.options.accept or 0.0) * largest(gradients[k])
         return max(own, CANCELLED * eps * usual)
 
-    def _over_dys(self) -> _Trial:
+    def _over_dys(self) -> _Mapping:
         function, adapter = self.function, self.function.adapter
         reached = [k for k in function.wrt if k not in function.unreached]
         mapped: list[Array | None] = [None] * len(function.inputs)
@@ -120,9 +129,9 @@ class _Batch:
         looped = [
             results_of(function.backward, [*function.inputs, *d], "backward") for d in self.dys
         ]
-        return _Trial(OVER_DYS, mapped, self._stacked(looped))
+        return _Mapping(OVER_DYS, mapped, self._stacked(looped))
 
-    def _over_inputs(self, mapped: Sequence[int], is_last: bool) -> _Trial:
+    def _over_inputs(self, mapped: Sequence[int], is_last: bool) -> _Mapping:
         function, adapter = self.function, self.function.adapter
         examples = [self._example(mapped, scale) for scale in SCALES]
         outputs = [results_of(function.forward, inputs, "forward") for inputs in examples]
@@ -152,7 +161,7 @@ class _Batch:
         names_out = [function.output_names[k] for k in function.kept]
         problem = first_change(given, expected, names_out, eps=function.eps)
         if problem:
-            return _Trial(what, [None] * len(leaves), [None] * len(leaves), problem)
+            return _Mapping(what, [None] * len(leaves), [None] * len(leaves), problem)
         found = list(results_of(batch.backward, [*batch.inputs, *self._dys], what))
         looped = self._stacked(gradients)
         for k in function.wrt:
@@ -160,7 +169,7 @@ class _Batch:
                 found[k] = self.xp.moveaxis(found[k], axes[k], 0)
             else:  # all the examples share it
                 found[k], looped[k] = self.xp.stack([found[k]]), self.xp.sum(looped[k], 0)[None]
-        return _Trial(what, found, looped)
+        return _Mapping(what, found, looped)
 
     def _example(self, mapped: Sequence[int], scale: float) -> list[Array]:
         """The inputs as they are, if the function refuses the scaled ones."""
@@ -179,11 +188,3 @@ class _Batch:
 
     def _stacked(self, examples: Sequence[Results]) -> list[Array]:
         return [None if each[0] is None else self.xp.stack(each) for each in zip(*examples)]
-
-
-def _resolution(gradient: Array, allowed: float) -> Resolution | None:
-    """None for a gradient that is no larger than what may be left of cancelling terms."""
-    if largest(gradient) <= allowed:
-        return None
-    in_norm = allowed * math.sqrt(gradient.size) / norm(gradient.astype("float64"))
-    return Resolution(allowed / largest(gradient), allowed / quantile(gradient, 0.5), in_norm)

@@ -17,7 +17,7 @@ from ..report import Mode, Report, Verdict
 from . import trees
 from .batched import check_batched
 from .function import Function
-from .modes import Inquiry, Lacking, lacking_as_such
+from .modes import Lacking, Request, lacking_as_such
 from .placement import device_for
 from .reverse import check_reverse
 from .second import check_second
@@ -77,7 +77,7 @@ class FunctionCheck:
             return
 
         device, restore = device_for(signature, wrt), self._restorer(signature)
-        members = (leaf.tensor for leaf in signature.leaves if leaf.lent)
+        members = (leaf.tensor for leaf in signature.leaves if leaf.is_member)
         try:
             # Probes leave domains and overflow by design.
             with (
@@ -122,22 +122,22 @@ class FunctionCheck:
         return positional
 
     def report_on(self, function: Function) -> Report:
-        return self.answer(Inquiry.of(function, self._reference(function), self.seed, self.options))
+        return self.answer(Request.of(function, self._reference(function), self.seed, self.options))
 
-    def answer(self, inquiry: Inquiry) -> Report:
+    def answer(self, request: Request) -> Report:
         try:
-            return self._answer(inquiry)
+            return self._answer(request)
         except Unreplayable as why:  # as under a dy for which backward would take another branch
-            if not inquiry.replayed:
+            if not request.replayed:
                 raise
-            return self._answer(inquiry.without_replay(why))
+            return self._answer(request.without_replay(why))
 
-    def _answer(self, inquiry: Inquiry) -> Report:
-        function = inquiry.function
+    def _answer(self, request: Request) -> Report:
+        function = request.function
         parts, lacked = [], []
         for mode in self.options.asked_modes:
             try:
-                parts.append(_in_mode(inquiry, mode))
+                parts.append(_in_mode(request, mode))
             except Lacking as why:
                 if self.options.insists_on(mode):
                     raise InputError(f"{mode.topic} cannot be checked: {why}") from None
@@ -148,7 +148,8 @@ class FunctionCheck:
             whole = replace(whole, verdict=Verdict.INCONCLUSIVE, reason=doubts[0])
         left_out = (what for part in parts for what in part.unchecked)
         unchecked = *_left_out(function), *left_out, *lacked, *self._skipped_modes()
-        return replace(whole, unchecked=unchecked, unreplayed=inquiry.fallback)
+        whole = replace(whole, unchecked=unchecked, unreplayed=request.fallback)
+        return whole if self.options.trace else whole.without_logs()
 
     def _skipped_modes(self) -> tuple[str, ...]:
         return tuple(m.topic for m in _LISTED_IF_SKIPPED if m not in self.options.asked_modes)
@@ -171,16 +172,16 @@ class FunctionCheck:
             )
 
 
-def _in_mode(inquiry: Inquiry, mode: Mode) -> Report:
-    function = inquiry.function
+def _in_mode(request: Request, mode: Mode) -> Report:
+    function = request.function
     if mode == Mode.REVERSE:
-        return check_reverse(inquiry)
+        return check_reverse(request)
     if not function.is_automatic:
         raise Lacking("an explicit backward is reverse mode only")
     if mode not in function.adapter.modes:
         raise Lacking(f"{function.adapter.name} has no such transform")
     with lacking_as_such(function):
-        report = _TRANSFORMS[mode](inquiry)
+        report = _TRANSFORMS[mode](request)
     return replace(report, inputs=tuple(replace(row, mode=mode) for row in report.inputs))
 
 

@@ -16,6 +16,7 @@ import numpy as np
 
 from ....kernels.arrays import Array
 from ..closeness import Difference, index_of_largest
+from ..log import Entry, Status
 from ..precision import is_ordinary
 from ..reductions import count, quantile, ratio
 from ..replay.base import Manner, Run, Unreplayable
@@ -34,6 +35,7 @@ SHORT, LONG = 1e-6, 1e-2
 SUSPECTS = 4
 NOTHING = 1e-10
 """A gradient this far below the size that its function suggests is what float64 leaves of zero."""
+NO_TRUE_GRADIENT = Entry("formula", Status.UNCLEAR, "the replay gives no finite derivative")
 
 
 class Mistake(NamedTuple):
@@ -54,8 +56,8 @@ class Gaps:
     resolution: float = math.inf
     """The least mistake that would have shown, if the formula agrees with the true gradient."""
     disagreement: float = math.inf
-    largest: float = 0.0
-    """Of the elements' differences from the true gradient."""
+    entry: Entry = NO_TRUE_GRADIENT
+    """The formula beside the true gradient, at the worst element."""
     mistake: Mistake | None = None
     is_staircase: bool = False
     """Whether short steps disagree with the formula, and long ones bear it out."""
@@ -107,12 +109,14 @@ class Formula:
         if self.true is None or not np.isfinite(true := np.where(known, self.true[j], 0)).all():
             return gaps
         allowed = self._allowance(j, true) + negligible / math.sqrt(true.size)
-        errors, size = abs(formula - true), max(_length(true), _length(formula))
-        gaps = replace(gaps, disagreement=ratio(_length(errors), size), largest=float(errors.max()))
-        if not (wrong := errors > allowed).any():
-            return replace(gaps, resolution=ratio(_length(allowed + errors), size))
+        found, size = Difference(formula, true, allowed), max(_length(true), _length(formula))
+        entry = replace(found.entry("formula", ""), status=Status.MISMATCH)
+        gaps = replace(gaps, entry=entry, disagreement=ratio(_length(found.gaps), size))
+        if not found.count:
+            entry = replace(entry, status=Status.AGREES)
+            return replace(gaps, entry=entry, resolution=found.resolution.norm)
         with suppress(Unreplayable):
-            return self._confirmed(j, gaps, true, wrong)
+            return self._confirmed(j, gaps, true, found.wrong)
         return gaps
 
     def is_borne_out(self, j: int) -> bool:
@@ -244,6 +248,12 @@ class Formula:
             return sum(float((dy * (y - y0))[dy != 0].sum()) for y, y0, dy in each) / step
 
         return [slope(-step), slope(step)]
+
+
+def beyond_floor(given: Array, expected: Array) -> Array:
+    """Which elements of two float64 results differ, of those that are numbers in `expected`."""
+    known = is_ordinary(expected)
+    return known & Difference(given, expected, floor_for(np.where(known, expected, 0))).wrong
 
 
 def floor_for(true: Array) -> Array:

@@ -17,6 +17,7 @@ from ..frameworks.plain import Adapter, Call, Kind, Pullback, Tensor
 from ..pair import copies, results_of
 from ..precision import BFLOAT16, SINGLE, Precision
 from ..reductions import count
+from ..report import InputReport, Verdict
 from ..weights import random_dys
 from . import trees
 from .placement import require_on
@@ -62,7 +63,7 @@ class Function:
         """An op of the framework's that cannot be asked for only some of its gradients."""
         self.returns_nan = False
         marked = self._first_call("the reference" if like else "forward")
-        # Noted outside a loan, which in Paddle 3.2 freezes a parameter.
+        # Noted while it holds its own values: in Paddle 3.2, others freeze a parameter.
         self._trainable = signature.chosen(None) if self.all_or_none else []
         kinds = list(self._outputs.values())
         floats = [k for k, kind in enumerate(kinds) if kind.is_float]
@@ -104,22 +105,31 @@ class Function:
         twin._strides = [strides if k == j else own for j, own in enumerate(self._strides)]
         return twin
 
+    def compiled(self) -> "Function | None":
+        """A twin that is compiled once, if each call of this one would compile it anew."""
+        with self.tensors(copies(self.inputs)) as tensors, user_code("forward"):
+            if not (call := self.is_automatic and self.adapter.compiled(self.call, tensors)):
+                return None
+        twin = copy.copy(self)
+        vars(twin)["call"] = call
+        return twin
+
     @property
     def calls(self) -> int:
         return self._calls.total()
 
     @property
-    def carried(self) -> Precision | None:
-        """The type that runs, if the arrays do not show it."""
+    def emulated(self) -> Precision | None:
+        """The type that runs, if the arrays only hold its values."""
         kinds = [*(leaf.kind for leaf in self.signature.leaves), *self.output_kinds]
         return BFLOAT16 if any(kind.dtype == "bfloat16" for kind in kinds) else None
 
     @property
     def precision(self) -> Precision:
         """The coarsest type among the inputs and outputs."""
-        kinds = [] if self.carried else self.output_kinds
+        kinds = [] if self.emulated else self.output_kinds
         outputs = [np.empty(0, kind.dtype).real for kind in kinds]
-        return self.carried or Precision.coarsest([*self.inputs, *outputs])
+        return self.emulated or Precision.coarsest([*self.inputs, *outputs])
 
     @property
     def eps(self) -> float:
@@ -129,7 +139,7 @@ class Function:
     @cached_property
     def unreached(self) -> set[int]:
         """The inputs to check for which the framework gives None."""
-        if not self.is_automatic:
+        if not (self.is_automatic and self.adapter.gives_none):
             return set()
         dys = random_dys(results_of(self.forward, self.inputs, "forward"), 0)
         with user_code("backward"), self.tensors(copies(self.inputs)) as tensors:
@@ -137,6 +147,11 @@ class Function:
             _, pullback = self.adapter.differentiate(self.call, tensors, taped, False)
             gradients = dict(zip(taped, pullback(self.dys(dys))))
             return {k for k in self.wrt if gradients[k] is None}
+
+    def row(self, k: int) -> InputReport:
+        """On input `k`, with nothing in its log yet."""
+        shape = self.inputs[k].shape
+        return InputReport(self.names[k], shape, self.precision.name, Verdict.INCONCLUSIVE)
 
     def forward(self, *arrays: Array) -> list[Array]:
         with self.tensors(arrays) as tensors:
@@ -218,9 +233,9 @@ class Function:
             tensors = []
             for leaf, array, strides in zip(self.signature.leaves, arrays, self._strides):
                 tensor = self.adapter.tensor(array, leaf.kind, strides)
-                if leaf.lent:
+                if leaf.is_member:
                     stack.enter_context(self.adapter.lending(leaf.tensor, tensor))
-                tensors.append(leaf.tensor if leaf.lent else tensor)
+                tensors.append(leaf.tensor if leaf.is_member else tensor)
             yield tensors
 
     def evaluate(self, call: Callable[..., list[Tensor]], tensors: list[Tensor]) -> list[Tensor]:

@@ -232,7 +232,7 @@ class FunctionContracts(Contracts[Function]):
         function = self.pair
         for k, leaf in enumerate(function.signature.leaves):
             shape = tuple(leaf.tensor.shape)
-            if leaf.lent or not any(length > 1 for length in shape):
+            if leaf.is_member or not any(length > 1 for length in shape):
                 continue
             if function.adapter.strides(leaf.tensor):
                 yield k, "dense", None

@@ -1,4 +1,4 @@
-"""What the checks of all modes share: the question, and the way back to the caller's terms."""
+"""What the checks of all modes share: what was asked, and the way back to the caller's terms."""
 
 import contextlib
 import re
@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from types import CodeType
 
 from ....kernels.errors import UserCodeError, is_ours, printable
+from ..budget import Budget
 from ..frameworks.plain import Adapter
 from ..options import Options
 from ..pair import results_of
@@ -23,11 +24,12 @@ _COMPLEX = {"float32": "complex64", "float64": "complex128"}
 
 
 @dataclass(frozen=True)
-class Inquiry:
+class Request:
     function: Function
     reference: Function | None
     seed: int
     options: Options
+    budget: Budget
     replayed: Replayed | None = None
     unreplayed: Unreplayable | None = None
     """Why there is no replay, where the framework has them."""
@@ -35,34 +37,36 @@ class Inquiry:
     @classmethod
     def of(
         cls, function: Function, reference: Function | None, seed: int, options: Options
-    ) -> "Inquiry":
+    ) -> "Request":
         """With a replay if there can be one, which also shows whether float64 is safe to pass."""
-        inquiry = cls(function, reference, seed, options)
+        budget = Budget(options, len(function.wrt) * len(options.asked_modes))
+        request = cls(function, reference, seed, options, budget)
         is_needed = Mode.REVERSE in options.asked_modes or function.precision != DOUBLE
         if not (is_needed and function.adapter.can_replay):
-            return inquiry
+            return request
         try:
-            inquiry = replace(inquiry, replayed=(replayed := Replayed(function, seed, options)))
+            replayed = Replayed(function, seed, options, budget)
         except Unreplayable as why:
-            return inquiry.without_replay(why)
+            return request.without_replay(why)
         except MemoryError:
-            return inquiry.without_replay(Opaque("a record of it does not fit in memory"))
+            return request.without_replay(Opaque("a record of it does not fit in memory"))
         except UserCodeError:  # the check says so, unless it asks for no backward
-            return inquiry
-        return inquiry._kept_narrow() if replayed.replay.has_kernels else inquiry
+            return request
+        request = replace(request, replayed=replayed)
+        return request._kept_narrow() if replayed.replay.has_kernels else request
 
-    def without_replay(self, why: Unreplayable) -> "Inquiry":
-        inquiry = replace(self, replayed=None, unreplayed=why)
-        return inquiry._kept_narrow() if isinstance(why, Opaque) else inquiry
+    def without_replay(self, why: Unreplayable) -> "Request":
+        request = replace(self, replayed=None, unreplayed=why)
+        return request._kept_narrow() if isinstance(why, Opaque) else request
 
-    def _kept_narrow(self) -> "Inquiry":
+    def _kept_narrow(self) -> "Request":
         return replace(self, options=replace(self.options, widen=False))
 
     @property
     def is_narrow_only(self) -> bool:
         """Whether finite differences never get to run it in float64."""
         function = self.function
-        is_kept_narrow = not self.options.widen or function.carried is not None
+        is_kept_narrow = not self.options.widen or function.emulated is not None
         return is_kept_narrow and function.precision != DOUBLE
 
     @property

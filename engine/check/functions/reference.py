@@ -9,26 +9,31 @@ import numpy as np
 from ....kernels import errors
 from ....kernels.arrays import Array, module_of
 from ....kernels.errors import UserCodeError
-from ..closeness import Results
+from ..closeness import Results, largest
 from ..frameworks.plain import Kind
-from ..numeric.survey import COARSEST
+from ..log import Entry, Status
+from ..numeric.method import EMPTY
+from ..numeric.rows import malformed
 from ..options import Options
 from ..pair import results_of
 from ..precision import is_float, widened
-from ..reductions import quantile
-from ..report import Contract, Diagnosis, InputReport, Verdict, Witness
+from ..reductions import quantile, ratio
+from ..report import Contract, Diagnosis, InputReport, Witness
+from ..verdict import claiming, judged
 from ..weights import random_dys
 from .allowance import Allowance
 from .function import Function
 
 POINTS = 8
+DISAGREES = "the gradient disagrees with the reference"
+TOO_COARSE = "the reference is too coarsely rounded here to show a 10% error"
 
 
 class ReferenceWitness(Witness):
     sides = "backward gives", "the reference gives"
 
 
-class Comparison:
+class ReferenceCheck:
     """A function beside its reference, at the caller's inputs."""
 
     def __init__(self, function: Function, reference: Function, seed: int) -> None:
@@ -76,58 +81,43 @@ class Comparison:
             problem = f"the reference does not use {function.names[k]}, which forward does"
             errors.require(function.signature.leaves[k].paths, problem)
         return [
-            options.applied_to(self._report(k, gradients[k], rounded, allowance, options.accept))
+            self._report(k, gradients[k], rounded, allowance, options)
             for k, rounded, allowance in zip(
                 function.wrt, self.rounded[start:], self.allowances[start:]
             )
         ]
 
     def _report(
-        self,
-        k: int,
-        given: Array | None,
-        rounded: Array,
-        allowance: Allowance,
-        accept: float | None,
+        self, k: int, given: Array | None, rounded: Array, allowance: Allowance, options: Options
     ) -> InputReport:
-        shape = self.function.inputs[k].shape
-        failure = InputReport(self.function.names[k], shape, self.precision.name, Verdict.FAIL)
-        if given is None:
-            return replace(failure, reason="backward returned no gradient for it")
-        if given.shape != shape:
-            reason = f"the gradient has shape {list(given.shape)}, not {list(shape)}"
-            return replace(failure, reason=reason)
-        if not given.size:
-            return replace(failure, verdict=Verdict.PASS, notes=("it has no elements",))
+        row = self.function.row(k)
+        if fault := malformed(given, self.function.inputs[k]):
+            return judged(row, [fault], options)
+        if given is None or not given.size:
+            return judged(replace(row, notes=(EMPTY.note,)), [EMPTY], options)
 
-        found = allowance.judge(given, rounded, accept or 0.0)
-        notes = ["compared with the reference in float64"]
+        found = allowance.deviation(given, rounded, options.accept or 0.0)
+        difference, notes = found.difference, ["compared with the reference in float64"]
         if found.left_out:
             notes.append(f"left out elements that it has no number for: {found.left_out:,}")
-        report = replace(
-            failure,
-            max_abs_error=found.abs_error,
-            max_rel_error=found.rel_error,
-            notes=tuple(notes),
-        )
+        entry = replace(difference.entry("reference", ""), status=Status.AGREES)
         if found.differs:
-            return replace(
-                report,
-                reason="the gradient disagrees with the reference",
-                witness=ReferenceWitness(k, found.index, found.given, found.exact, (found.index,)),
-                diagnosis=Diagnosis(None if found.mistake else found.wrong, mistake=found.mistake),
-            )
-        if found.is_zero and found.left_out < given.size:
+            at = difference.worst
+            values = float(difference.given[at]), float(difference.expected[at])
+            diagnosis = Diagnosis(None if found.mistake else found.wrong, mistake=found.mistake)
+            row = replace(row, witness=ReferenceWitness(k, at, *values, (at,)), diagnosis=diagnosis)
+            entry = replace(entry, status=Status.FAULT, reason=DISAGREES)
+        elif found.is_zero and found.left_out < given.size:
             notes.append("the gradient is zero, and so is the reference's")
-            return replace(report, verdict=Verdict.PASS, notes=tuple(notes))
-        if found.is_zero:
-            return replace(report, verdict=Verdict.INCONCLUSIVE, reason="no element is finite")
-        if found.resolution.factor > COARSEST + 2 * (accept or 0.0):
-            reason = "the reference is too coarsely rounded here to show a 10% error"
-            report = replace(report, verdict=Verdict.INCONCLUSIVE, reason=reason)
+            entry = replace(entry, status=Status.ZERO)
+        elif found.is_zero:
+            entry = Entry("reference", Status.UNCLEAR, reason="no element is finite")
         else:
-            report = replace(report, verdict=Verdict.PASS)
-        return replace(report, resolution=found.resolution)
+            entry = claiming(replace(entry, reason=TOO_COARSE), found.resolution)
+        error = float(difference.gaps.max())
+        relative = ratio(error, largest(difference.expected))
+        row = replace(row, max_abs_error=error, max_rel_error=relative, notes=tuple(notes))
+        return judged(row, [entry], options)
 
     def _leaning(self, dy: Array, y: Array) -> Array:
         """Mostly with the output's signs. Under a wholly random dy, a norm's mean term is tiny."""

@@ -6,21 +6,21 @@ from collections.abc import Callable
 import numpy as np
 
 from ....kernels.arrays import Array
-from ..numeric.diagnosis import Block, as_matrix, error_map
+from .. import mistakes
+from ..mistakes import Block, as_matrix, error_map
 from ..report import Diagnosis, ErrorMap
 
 LEFT_OVER = 1e-3
 """A likely mistake is named only if it leaves no more than this share of the error unexplained."""
 MOST_RUNS = 4
-TELLING = 8
-"""Fewer elements than this could all have one sign by chance."""
 
 
 def diagnose(
     x: Array, given: Array, true: Array, wrong: Array, given_for: Callable[[float], Array]
 ) -> Diagnosis:
     """`given_for` is the gradient under a multiple of dy."""
-    mistake = _misuse_of_dy(given, true, given_for) or _mistake(given, true, wrong)
+    misuse = mistakes.misuse_of_dy(given, given_for(2.0), float(np.linalg.norm(given - true)))
+    mistake = misuse or _mistake(given, true, wrong)
     return Diagnosis(float(wrong.mean()), _where(x, wrong), mistake, _error_map(given, true, wrong))
 
 
@@ -28,13 +28,13 @@ def _where(x: Array, wrong: Array) -> str | None:
     if wrong.size < 2:
         return None
     if np.count_nonzero(wrong) == 1:
-        return "only this element"
+        return mistakes.ONE_ELEMENT
     if parts := [part for axis in range(wrong.ndim) if (part := _along(wrong, axis))]:
         return f"only in {' and '.join(parts)}"
-    for sign, region in {"negative": x < 0, "zero": x == 0, "positive": x > 0}.items():
-        is_telling = np.count_nonzero(wrong) >= max(TELLING, int(region.sum()) // 2)
+    for where, region in mistakes.by_sign(x):
+        is_telling = np.count_nonzero(wrong) >= max(mistakes.TELLING, int(region.sum()) // 2)
         if is_telling and not (region.all() or (wrong & ~region).any()):
-            return f"only where the input is {sign}"
+            return where
     return None
 
 
@@ -74,11 +74,11 @@ def _mistake(given: Array, true: Array, wrong: Array) -> str | None:
         return bool(np.linalg.norm(g - guess) <= LEFT_OVER * error)
 
     if explains(0 * t):
-        return "the gradient is left at zero"
+        return mistakes.ZERO
     if explains(-t):
-        return "the sign is flipped"
+        return mistakes.FLIPPED
     if true.ndim > 1 and explains(true.swapaxes(-1, -2).reshape(true.shape)[wrong]):
-        return "the gradient is transposed"
+        return mistakes.TRANSPOSED
     # Any wrong number is some multiple of the right one.
     if (
         t.any()
@@ -86,17 +86,7 @@ def _mistake(given: Array, true: Array, wrong: Array) -> str | None:
         and explains((factor := g @ t / (t @ t)) * t)
     ):
         digits = min(7, 3 + max(0, round(-math.log10(abs(factor - 1)))))
-        return f"a constant factor: it is {factor:.{digits}g} times the right gradient"
-    return None
-
-
-def _misuse_of_dy(given: Array, true: Array, given_for: Callable[[float], Array]) -> str | None:
-    """A right backward is linear in dy."""
-    twice, error = given_for(2.0), np.linalg.norm(given - true)
-    if given.any() and np.linalg.norm(twice - given) <= LEFT_OVER * error:
-        return "dy is ignored"
-    if np.linalg.norm(twice - 2 * given) > error / 10:
-        return "the gradient is not proportional to dy: some term leaves it out or misuses it"
+        return mistakes.scaled(factor, digits)
     return None
 
 

@@ -1,30 +1,37 @@
 """Verdicts from a replay: a row for each input, and the contracts that only a replay can try."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 
 from ....kernels.arrays import Array, module_of, to_host
-from ..closeness import index_of_largest
-from ..numeric.judge import FINEST
+from ....kernels.errors import UserCodeError
+from ..budget import Budget
+from ..closeness import Difference, index_of_largest
+from ..log import Entry, Log, Status
 from ..numeric.method import UNREPEATABLE, check_arrays
-from ..numeric.survey import COARSEST
+from ..numeric.rows import FINEST
+from ..numeric.widening import SAME_EPSILONS
 from ..options import KERNEL_CONTRACTS, ROUNDING, WRITTEN_FIRST, Options
 from ..pair import results_of
-from ..precision import SINGLE, is_ordinary, widened
+from ..precision import SINGLE, widened
 from ..reductions import quantile, ratio
 from ..replay.base import Unreplayable, Widened
 from ..report import Contract, InputReport, Resolution, Verdict, Witness
+from ..verdict import claiming, judged, obstructed, stop_in, summary
 from . import rounding
-from .formula import FLOOR, MOST_ROUNDING, Formula, Gaps, floor_for
+from .formula import FLOOR, MOST_ROUNDING, Formula, Gaps, beyond_floor
 from .function import Function
 from .recording import record
 from .reference import ReferenceWitness
 
 FORMULA_AT_FAULT = "the formula is at fault, not rounding: in float64"
 ZERO_WOULD_PASS = "a gradient of zero would have passed too"
+IS_ZERO = "the gradient is zero, and so is the true one"
+UNCONFIRMED = "finite differences do not side with the true gradient"
 Differences = Callable[[Sequence[int]], list[InputReport]]
 """Finite differences in the function's own types, for some inputs."""
 
@@ -32,8 +39,8 @@ Differences = Callable[[Sequence[int]], list[InputReport]]
 class Replayed:
     """Making one raises `Unreplayable`, unless the replay is the function that ran."""
 
-    def __init__(self, function: Function, seed: int, options: Options) -> None:
-        self.function, self.seed, self.options = function, seed, options
+    def __init__(self, function: Function, seed: int, options: Options, budget: Budget) -> None:
+        self.function, self.seed, self.options, self.budget = function, seed, options, budget
         self.formula = Formula(record(function, seed))
         self.replay = self.formula.replay
         self.breaches = dict(self.replay.breaches)
@@ -49,6 +56,23 @@ class Replayed:
     @property
     def zeros(self) -> list[int]:
         return [k for k, gaps in self.gaps.items() if gaps and gaps.is_zero and gaps.shipped.any()]
+
+    @cached_property
+    def probed(self) -> Function:
+        """What finite differences call: a compiled twin, if that gives the results that ran."""
+        function, shipped = self.function, self.formula.shipped
+        with suppress(UserCodeError):
+            if twin := function.compiled():
+                outputs: Sequence[Array] = results_of(twin.forward, function.inputs, "forward")
+                dys = (
+                    module_of(y).asarray(dy, y.dtype) for dy, y in zip(self.formula.dys, outputs)
+                )
+                gradients = results_of(twin.backward, [*function.inputs, *dys], "backward")
+                given = map(to_host, [*outputs, *(gradients[k] for k in function.wrt)])
+                gaps = map(Difference, given, [*shipped.outputs, *shipped.gradients])
+                if all(gap.relative <= SAME_EPSILONS * function.precision.eps for gap in gaps):
+                    return twin
+        return function
 
     def rows(self, by_differences: Differences) -> list[InputReport]:
         wrt = self.function.wrt
@@ -79,7 +103,7 @@ class Replayed:
         inputs, what = widened(self.function.inputs), "the reference in float64"
         outputs = map(to_host, results_of(reference.forward, inputs, what))
         pairs = zip(self.formula.run.outputs, outputs)
-        if any(a.shape != b.shape or _beyond_floor(a, b).any() for a, b in pairs):
+        if any(a.shape != b.shape or beyond_floor(a, b).any() for a, b in pairs):
             return None
         dys = map(module_of(inputs[self.function.wrt[0]]).asarray, self.formula.dys)
         true = results_of(reference.backward, [*inputs, *dys], what)
@@ -98,15 +122,12 @@ class Replayed:
                 return self._passed(k, gaps)
             if not gaps and self._has_unwritten_results:
                 reason = "it depends on memory that nothing has written"
-                return replace(self._blank(k), verdict=Verdict.INCONCLUSIVE, reason=reason)
+                return obstructed(self.function.row(k), "formula", reason, self.options)
         elif not (self._is_coarse and gaps) or gaps.is_staircase:
             return None
         row = self._in_float64(k)
-        if row.verdict == Verdict.FAIL:
-            return replace(row, reason=f"{FORMULA_AT_FAULT} {row.reason}")
-        if gaps and row.verdict == Verdict.PASS:
-            row = self._passed(k, gaps, row)
-        return row if has_kernels or row.verdict == Verdict.PASS else None
+        is_final = row.verdict != Verdict.INCONCLUSIVE or has_kernels or stop_in(row.log)
+        return row if is_final else None
 
     def _in_float64(self, k: int) -> InputReport:
         """The whole method, which knows what to make of kinks and ties, on the replay."""
@@ -117,39 +138,43 @@ class Replayed:
         accept = max(self.options.accept or 0.0, constants * (constants > FINEST))
         options = Options(accept=min(accept, 0.5))
         given = self.wide.forward, widened(function.inputs), self.wide.backward, self.seed, options
-        (row,) = check_arrays(*given, names=function.names, wrt=[k]).inputs
+        (row,) = check_arrays(*given, names=function.names, wrt=[k], budget=self.budget).inputs
+        entry = summary("float64 replay", row.log, options)
+        if entry.status == Status.FAULT:
+            entry = replace(entry, reason=f"{FORMULA_AT_FAULT} {entry.reason}")
         notes = tuple(note for note in row.notes if note != options.acceptance)
-        return replace(row, dtype=function.precision.name, notes=notes)
+        row = replace(row, dtype=function.precision.name, notes=notes)
+        if gaps and (row.verdict == Verdict.PASS or stop_in(row.log)):
+            return self._passed(k, gaps, replace(row, log=(entry,)))
+        if row.verdict == Verdict.PASS:
+            seen = row.resolution
+            entry = claiming(entry, seen) if seen else replace(entry, status=Status.ZERO)
+        return judged(row, [entry], self.options)
 
     def _beside(self, k: int, row: InputReport) -> InputReport:
         """A row from finite differences in its own types, with what the replay adds to it."""
         gaps = self.gaps[k]
         if not gaps or gaps.is_staircase or gaps.is_zero or row.reason == UNREPEATABLE:
             return row
-        row = replace(row, rounding=gaps.rounding)
+        row, entry = replace(row, rounding=gaps.rounding), _formula_entry(gaps)
         if row.verdict == Verdict.FAIL:
             is_rounding = gaps.agrees and gaps.rounding > gaps.resolution
-            return _blaming_rounding(row, gaps) if is_rounding else row
-        if gaps.rounding > MOST_ROUNDING:
-            return replace(row, verdict=Verdict.INCONCLUSIVE, reason=rounding.at_fault(gaps))
-        if row.verdict != Verdict.PASS or not (row.resolution or gaps.agrees):
-            is_blind = row.verdict == Verdict.PASS
-            return (
-                replace(row, verdict=Verdict.INCONCLUSIVE, reason=ZERO_WOULD_PASS)
-                if is_blind
-                else row
-            )
-        seen = row.resolution or _resolution(gaps)
-        return replace(row, resolution=replace(seen, formula=min(gaps.resolution, seen.norm)))
+            return self._blaming_rounding(row, gaps) if is_rounding else row
+        if row.verdict == Verdict.PASS and not row.resolution:
+            blind = Entry("formula", Status.OBSTACLE, reason=ZERO_WOULD_PASS)
+            entry = claiming(entry, _resolution(gaps)) if gaps.agrees else blind
+        return judged(row, [*row.log, entry, *_too_much_rounding(gaps)], self.options)
 
     def _against(self, k: int, row: InputReport, true: Array) -> InputReport:
         if not (gaps := self.gaps[k]) or gaps.is_zero or self.replay.narrow_constants:
             return row
-        row, wrong = replace(row, rounding=gaps.rounding), _beyond_floor(gaps.formula, true)
+        row, wrong = replace(row, rounding=gaps.rounding), beyond_floor(gaps.formula, true)
         if not wrong.any():
             if row.verdict == Verdict.FAIL and not self.has_tf32:
-                return _blaming_rounding(row, gaps)
-            return self._passed(k, replace(gaps, resolution=2 * FLOOR), row)
+                return self._blaming_rounding(row, gaps)
+            entry = Entry("formula", Status.AGREES)
+            row = replace(row, log=(summary("as shipped", row.log, self.options),))
+            return self._passed(k, replace(gaps, resolution=2 * FLOOR, entry=entry), row)
         if self.options.accept:
             return row
         index = index_of_largest(np.where(wrong, abs(gaps.formula - true), 0))
@@ -165,47 +190,48 @@ class Replayed:
             return None
         index, slope, diagnosis = gaps.mistake
         witness = Witness(k, index, float(gaps.formula[index]), slope, (index,))
-        failure = replace(self._failed(k, witness, "finite differences"), diagnosis=diagnosis)
-        return failure if gaps.is_zero else replace(failure, rounding=gaps.rounding)
+        failure = self._failed(k, witness, "finite differences", gaps.entry)
+        return replace(
+            failure, diagnosis=diagnosis, rounding=None if gaps.is_zero else gaps.rounding
+        )
 
     def _passed(self, k: int, gaps: Gaps, evidence: InputReport | None = None) -> InputReport:
         """The formula has, by agreeing or by `evidence`. What is left to judge is its rounding."""
-        row = replace(evidence or self._blank(k), verdict=Verdict.PASS, reason="")
-        row = replace(row, witness=None, diagnosis=None)
+        row = replace(evidence or self.function.row(k), witness=None, diagnosis=None)
+        log = [
+            replace(x, status=Status.DISMISSED) if x.status == Status.FAULT else x for x in row.log
+        ]
+        log.append(_formula_entry(gaps))
         if gaps.is_zero:
-            return replace(
-                row, notes=row.notes or ("the gradient is zero, and so is the true one",)
-            )
-        error = float(abs(gaps.shipped - gaps.formula).max())
-        seen = _resolution(gaps, row.resolution)
+            row = replace(row, notes=row.notes or (IS_ZERO,))
+            return judged(row, [*log, Entry("size", Status.ZERO, IS_ZERO)], self.options)
+        error, note = float(abs(gaps.shipped - gaps.formula).max()), f"it is {gaps.rounding:.1e}"
+        entry = Entry("rounding", Status.AGREES, f"{note} of the gradient", ZERO_WOULD_PASS)
+        log += claiming(entry, _resolution(gaps, row.resolution)), *_too_much_rounding(gaps)
         row = replace(
             row,
             max_abs_error=error,
             max_rel_error=ratio(error, float(abs(gaps.formula).max())),
-            resolution=seen,
             rounding=gaps.rounding,
             notes=(*row.notes, *["it multiplies in TF32, which is no fault"] * self.has_tf32),
         )
-        if gaps.rounding > MOST_ROUNDING:
-            return replace(row, verdict=Verdict.INCONCLUSIVE, reason=rounding.at_fault(gaps))
-        if seen.factor > COARSEST + 4 * (self.options.accept or 0.0):
-            return replace(row, verdict=Verdict.INCONCLUSIVE, reason=ZERO_WOULD_PASS)
-        return self.options.applied_to(row)
+        return judged(row, log, self.options)
 
-    def _failed(self, k: int, witness: Witness, other: str) -> InputReport:
+    def _failed(self, k: int, witness: Witness, other: str, *log: Entry) -> InputReport:
         error = abs(witness.analytic - witness.numeric)
-        return replace(
-            self._blank(k),
-            reason=f"{FORMULA_AT_FAULT} the gradient disagrees with {other}",
+        row = replace(
+            self.function.row(k),
             max_abs_error=error,
             max_rel_error=ratio(error, max(abs(witness.analytic), abs(witness.numeric))),
             witness=witness,
         )
+        reason = f"{FORMULA_AT_FAULT} the gradient disagrees with {other}"
+        fault = Entry("confirm", Status.FAULT, reason=reason, residual=error)
+        return judged(row, [*log, fault], self.options)
 
-    def _blank(self, k: int) -> InputReport:
-        function = self.function
-        shape, dtype = function.inputs[k].shape, function.precision.name
-        return InputReport(function.names[k], shape, dtype, Verdict.FAIL)
+    def _blaming_rounding(self, row: InputReport, gaps: Gaps) -> InputReport:
+        reason = f"{rounding.at_fault(gaps)}, so that {row.reason}"
+        return judged(row, [*row.log, Entry("rounding", Status.FAULT, "", reason)], self.options)
 
     @property
     def _is_coarse(self) -> bool:
@@ -231,10 +257,13 @@ def _resolution(gaps: Gaps, measured: Resolution | None = None) -> Resolution:
     return Resolution(factor, element, measured.norm + gaps.rounding, measured.norm)
 
 
-def _blaming_rounding(row: InputReport, gaps: Gaps) -> InputReport:
-    return replace(row, reason=f"{rounding.at_fault(gaps)}, so that {row.reason}")
+def _formula_entry(gaps: Gaps) -> Entry:
+    """Where no mistake in it was confirmed."""
+    if gaps.entry.status == Status.MISMATCH:
+        return replace(gaps.entry, status=Status.DISMISSED, note=UNCONFIRMED)
+    return replace(gaps.entry, formula=gaps.resolution)
 
 
-def _beyond_floor(given: Array, expected: Array) -> Array:
-    known = is_ordinary(expected)
-    return known & ~(abs(given - expected) <= floor_for(np.where(known, expected, 0)))
+def _too_much_rounding(gaps: Gaps) -> Log:
+    entry = Entry("rounding", Status.OBSTACLE, reason=rounding.at_fault(gaps))
+    return (entry,) if gaps.rounding > MOST_ROUNDING else ()

@@ -5,32 +5,40 @@ from dataclasses import replace
 
 from ..closeness import largest
 from ..frameworks.plain import Tensor
+from ..log import Entry, Status
+from ..options import Options
 from ..pair import results_of
-from ..report import InputReport, Report, Verdict
+from ..report import InputReport, Report
+from ..verdict import judged
 from ..weights import random_dys
 from .function import Function
-from .modes import Inquiry, placed
-from .reference import Comparison
+from .modes import Request, placed
+from .reference import ReferenceCheck
 from .reverse import by_differences
 from .signature import Leaf
 
 
-def check_second(inquiry: Inquiry) -> Report:
-    function, reference = inquiry.function, inquiry.reference
-    dys = _dy_leaves(function, inquiry.seed)
+def check_second(request: Request) -> Report:
+    function, reference = request.function, request.reference
+    dys = _dy_leaves(function, request.seed)
     gradient, unchecked = _gradient_of(function, dys), list[str]()
     if reference and reference.is_automatic:
-        comparison = Comparison(gradient, _gradient_of(reference, dys, gradient), inquiry.seed)
-        reports = comparison.reports(inquiry.options)
+        comparison = ReferenceCheck(gradient, _gradient_of(reference, dys, gradient), request.seed)
+        reports = comparison.reports(request.options)
     else:
-        found = by_differences(replace(inquiry, function=gradient))
-        reports = [_unless_rounding(gradient, k, report) for k, report in zip(gradient.wrt, found)]
+        found = by_differences(replace(request, function=gradient))
+        reports = [
+            _unless_rounding(gradient, k, report, request.options)
+            for k, report in zip(gradient.wrt, found)
+        ]
         unchecked += ["second derivatives against the reference"] if reference else []
     rows = (placed(gradient, k, report) for k, report in zip(gradient.wrt, reports))
     return replace(Report.of(rows), unchecked=tuple(unchecked))
 
 
-def _unless_rounding(gradient: Function, k: int, report: InputReport) -> InputReport:
+def _unless_rounding(
+    gradient: Function, k: int, report: InputReport, options: Options
+) -> InputReport:
     """A gradient whose terms cancel, as a saturated softmax's do, is all rounding."""
     if not (witness := report.witness):
         return report
@@ -42,7 +50,8 @@ def _unless_rounding(gradient: Function, k: int, report: InputReport) -> InputRe
     ):
         return report
     reason = "it differs from finite differences only within the gradients' rounding"
-    return InputReport(report.name, report.shape, report.dtype, Verdict.INCONCLUSIVE, reason)
+    entry = Entry("differences", Status.OBSTACLE, reason=reason, details=report.log)
+    return judged(gradient.row(k), [entry], options)
 
 
 def _dy_leaves(function: Function, seed: int) -> list[Leaf]:
@@ -52,7 +61,7 @@ def _dy_leaves(function: Function, seed: int) -> list[Leaf]:
         dys = zip(function.kept, function.dys(arrays), function.output_kinds)
     first = 1 + max(leaf.position for leaf in function.signature.leaves)
     return [
-        Leaf(f"dy of {function.output_names[k]}", position, dy, kind, lent=False)
+        Leaf(f"dy of {function.output_names[k]}", position, dy, kind, is_member=False)
         for position, (k, dy, kind) in enumerate(dys, first)
     ]
 

@@ -30,7 +30,7 @@ class Leaf:
     """Of the input that holds it. Keywords count on from there, and then a module's members."""
     tensor: Tensor
     kind: Kind
-    lent: bool
+    is_member: bool
     """Whether the function may reach the object by itself, as it does a module's weight."""
     paths: list[trees.Path] = field(default_factory=list)
     """Where it is passed: 0 for `args` or 1 for `kwargs`, and then the keys."""
@@ -70,8 +70,8 @@ class Signature:
         opaque = []
 
         def add(name: str, position: int, tensor: Tensor, path: trees.Path = ()) -> None:
-            lent = not path or adapter.is_parameter(tensor)
-            key = id(tensor) if merge or lent else path
+            is_member = not path or adapter.is_parameter(tensor)
+            key = id(tensor) if merge or is_member else path
             if key not in found:
                 try:
                     kind = checked_kind(adapter, tensor, name)
@@ -79,8 +79,8 @@ class Signature:
                     is_marked = adapter.is_marked(tensor)
                     opaque.append(Opaque(printable(name), position, is_marked, refusal))
                     return
-                found[key] = Leaf(printable(name), position, tensor, kind, lent)
-            found[key] = replace(found[key], lent=lent or found[key].lent)
+                found[key] = Leaf(printable(name), position, tensor, kind, is_member)
+            found[key] = replace(found[key], is_member=is_member or found[key].is_member)
             found[key].paths.extend([path] if path else [])
 
         positions = {key: k for k, key in enumerate([*range(len(args)), *kwargs])}
@@ -107,7 +107,7 @@ class Signature:
         """`args` and `kwargs`, with one of `tensors` in place of each leaf."""
         placed: dict[trees.Path, Tensor] = {}
         for leaf, tensor in zip(self.leaves, tensors):
-            tensor = tensor if leaf.lent else self.adapter.as_class_of(tensor, leaf.tensor)
+            tensor = tensor if leaf.is_member else self.adapter.as_class_of(tensor, leaf.tensor)
             placed |= dict.fromkeys(leaf.paths, tensor)
         args, kwargs = trees.replaced((self.args, self.kwargs), placed)
         return args, kwargs
@@ -123,7 +123,7 @@ class Signature:
             if is_wanted:
                 raise tensor.refusal
         if wrt is None:
-            passed = [k for k, leaf in floats.items() if not leaf.lent]
+            passed = [k for k, leaf in floats.items() if not leaf.is_member]
             marked = [k for k, leaf in floats.items() if self.adapter.is_marked(leaf.tensor)]
             return marked if set(marked) & set(passed) else sorted({*passed, *marked})
         chosen: set[int] = set()
@@ -133,7 +133,7 @@ class Signature:
             problem = unknown("floating-point tensor", name, (x.name for x in floats.values()))
             require(named, f"wrt: {problem}")
             # A module's name stands for its trainable parameters, and not for its statistics.
-            free = [k for k in named if not floats[k].lent or self._is_marked(k)]
+            free = [k for k in named if not floats[k].is_member or self._is_marked(k)]
             chosen.update(free or named)
         return sorted(chosen)
 

@@ -9,15 +9,18 @@ import numpy as np
 from ....kernels.arrays import Array, module_of, to_host
 from ....kernels.errors import user_code
 from ..closeness import first_change
-from ..numeric.judge import region
+from ..log import Entry, Status
+from ..numeric.bounds import CHANCE
 from ..numeric.method import EMPTY, check_arrays
+from ..numeric.rows import region
 from ..numeric.singular import AT_A_KINK, SAMPLED
-from ..numeric.survey import CHANCE
+from ..options import Options
 from ..precision import is_ordinary
 from ..reductions import count, quantile, thinned
 from ..report import Contract, Diagnosis, InputReport, Report, Resolution, Verdict, Witness
+from ..verdict import claiming, judged, stop_in, summary
 from ..weights import random_weights
-from .modes import Inquiry, placed
+from .modes import Request, placed
 from .subspace import Elements, Subspace, split
 
 ONE_BY_ONE = 32
@@ -30,22 +33,22 @@ class TangentWitness(Witness):
     sides = "forward mode gives", "finite differences give"
 
 
-def check_forward(inquiry: Inquiry) -> Report:
-    function, options = inquiry.function, inquiry.options
-    check = _Tangents(inquiry)
+def check_forward(request: Request) -> Report:
+    function, options = request.function, request.options
+    check = _Tangents(request)
     reports = check.non_finite() or {k: check.report_on(k) for k in function.wrt}
-    strictness = replace(options, accept=None)  # which has been noted
-    report = Report.of(placed(function, k, strictness.applied_to(r)) for k, r in reports.items())
+    rows = (placed(function, k, judged(row, row.log, options)) for k, row in reports.items())
+    report = Report.of(rows)
     if report and options.contracts and "linear tangents" not in options.waived:
         report = report.under([Contract("linear tangents", check.nonlinearity())])
-    unchecked = ("forward mode against the reference",) if inquiry.reference else ()
+    unchecked = ("forward mode against the reference",) if request.reference else ()
     return replace(report, unchecked=unchecked)
 
 
 class _Tangents:
-    def __init__(self, inquiry: Inquiry) -> None:
-        self.inquiry, self.function = inquiry, inquiry.function
-        self.rng = np.random.default_rng([inquiry.seed, 0xF0])
+    def __init__(self, request: Request) -> None:
+        self.request, self.function = request, request.function
+        self.rng = np.random.default_rng([request.seed, 0xF0])
         self.directions = {k: self._weights(k) for k in self.function.wrt}
         self.together = self._tangents(self.directions)
         self.xp = module_of(self.together[0])
@@ -54,10 +57,10 @@ class _Tangents:
     def report_on(self, k: int) -> InputReport:
         x = self.function.inputs[k]
         if not x.size and any(self.function.inputs[j].size for j in self.function.wrt):
-            return replace(self._blank(k), verdict=Verdict.PASS, notes=(EMPTY,))
+            return replace(self._row(k, EMPTY), notes=(EMPTY.note,))
         if x.size and not any(count(mask) or not mask.size for mask in self.finite):
             reason = "the tangent of every output is NaN or infinite"
-            return replace(self._blank(k), verdict=Verdict.INCONCLUSIVE, reason=reason)
+            return self._row(k, Entry("tangents", Status.OBSTACLE, reason=reason))
         if x.size <= ONE_BY_ONE:
             report = self._checked(k, Elements(self.function, k, slice(0, x.size), self.finite))
             return _failure_in(report, x, range(x.size)) if report.witness else report
@@ -66,7 +69,7 @@ class _Tangents:
             reports.append(self._by_blocks(k, weights, slice(0, x.size)))
             if reports[-1].verdict == Verdict.FAIL:
                 return reports[-1]
-        return _summed_up(reports, x)
+        return _summed_up(reports, x, self.request.options)
 
     def non_finite(self) -> dict[int, InputReport]:
         """A failure on an output that is smooth and has no finite tangent, if there is one."""
@@ -80,7 +83,9 @@ class _Tangents:
                 at = to_host(self.xp.argwhere(kept[j]))[0].tolist()
                 reason = f"the tangent of {name} at {at} is not finite, though it is smooth there"
                 k = min(function.wrt, key=lambda k: self._is_finite_alone(k, j, kept[j]))
-                return {k: replace(self._blank(k), reason=reason)}
+                return {k: self._row(k, Entry("non-finite", Status.FAULT, reason=reason))}
+            if stop := stop_in(report.log):
+                return {k: self._row(k, stop) for k in function.wrt}
         return {}
 
     def nonlinearity(self) -> str:
@@ -108,7 +113,8 @@ class _Tangents:
         finer = self._by_blocks(k, weights, block)
         if finer.verdict != Verdict.FAIL and report.reason == AT_A_KINK:
             # The kinks of several elements can cancel.
-            return replace(self._blank(k), verdict=Verdict.INCONCLUSIVE, reason="it has many kinks")
+            entry = Entry("blocks", Status.UNCLEAR, "", "it has many kinks")
+            return self._row(k, replace(entry, details=(*report.log, *finer.log)))
         if finer.verdict != Verdict.FAIL:
             size = sum(blocks[i].stop - blocks[i].start for (i,) in report.witness.indices)
             finer = _failure_in(report, x, [each.start for each in blocks], size)
@@ -123,17 +129,16 @@ class _Tangents:
             [*function.inputs, subspace.start],
             subspace.backward,
             int(self.rng.integers(2**31)),
-            replace(self.inquiry.options, require=None),
+            replace(self.request.options, require=None),
             names=[*function.names, function.names[k]],
             wrt=[len(function.inputs)],
-            precision=function.carried,
+            precision=function.emulated,
+            budget=self.request.budget,
         ).inputs
         return replace(report, shape=function.inputs[k].shape)
 
-    def _blank(self, k: int) -> InputReport:
-        function = self.function
-        shape, dtype = function.inputs[k].shape, function.precision.name
-        return InputReport(function.names[k], shape, dtype, Verdict.FAIL)
+    def _row(self, k: int, entry: Entry) -> InputReport:
+        return judged(self.function.row(k), [entry], self.request.options)
 
     def _weights(self, k: int, relative: bool = False) -> Array:
         """At the tensor's scale, or in proportion to each element, which stays inside domains."""
@@ -178,12 +183,20 @@ def _failure_in(
     )
 
 
-def _summed_up(reports: Sequence[InputReport], x: Array) -> InputReport:
-    """From two level directions and a relative one. An error hides from each by chance."""
+def _summed_up(reports: Sequence[InputReport], x: Array, options: Options) -> InputReport:
+    """From two level tangents and a relative one. An error hides from each by chance."""
+    names = "level tangent", "level tangent", "relative tangent"
+    parts = tuple(summary(name, r.log, options) for name, r in zip(names, reports))
     best = min(reports, key=lambda r: (r.verdict != Verdict.PASS, not r.resolution))
+    whole = replace(summary("bound", best.log, options), details=parts, calls=0)
     if best.resolution:
         level = (r.resolution.norm if r.resolution else math.inf for r in reports[:2])
         norm, factor = CHANCE * max(level), best.resolution.factor
-        best = replace(best, resolution=Resolution(factor, norm * math.sqrt(x.size), norm))
+        whole = claiming(whole, Resolution(factor, norm * math.sqrt(x.size), norm))
+    if best.verdict != Verdict.PASS and not stop_in(parts):
+        whole = replace(whole, status=Status.OBSTACLE)
+    elif best.verdict == Verdict.PASS and any(entry.status == Status.ZERO for entry in best.log):
+        whole = replace(whole, status=Status.ZERO)
     unmoved = region(~is_ordinary(x).reshape(-1), [x], [best.name])
-    return replace(best, unmoved=unmoved, forward_calls=sum(r.forward_calls for r in reports))
+    best = replace(best, unmoved=unmoved, forward_calls=sum(r.forward_calls for r in reports))
+    return judged(best, [whole], options)

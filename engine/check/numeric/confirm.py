@@ -6,163 +6,109 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ....kernels.arrays import Array, to_host
-from ..reductions import count, dot, norm, quantile, ratio, thinned
-from ..report import Witness
+from ....kernels.arrays import Array
+from ..log import Status
+from ..reductions import count, dot, norm, quantile, ratio
 from . import directions
-from .ladder import LONGEST, PAST_ROUNDING, RUNG, longer, natural_step, second_opinion, shorter
+from .fault import Fault
+from .measurement import MARGIN, Measurement, compare, measure, measure_with
 from .narrowing import narrowed
-from .probe import DECISIVE, MARGIN, OUTLIER, Comparison, compare, measure, slopes_along
-from .subject import Site
+from .restriction import Restriction
+from .rule import Rule
+from .slopes import slopes_along
+from .steps import LONGEST, PAST_ROUNDING, RUNG, natural_step, second_opinion, shorter
 
 FALSE_ALARM = 1e-3
 """The most often that a suspect is confirmed though its sign is as likely to turn as to stay."""
 STAKE = 0.8
-"""The share of the evidence that each round bets: 12 wins confirm, and a loss costs about three."""
+"""The share of the odds that each round bets: 12 wins confirm, and a loss costs about three."""
 HOPELESS = 0.02
 """Three losses in a row, which a real fault seldom has."""
 MOST_ROUNDS = 48
 JITTER = 4
 """How many steps away each round is. Other kinks then lie within the step."""
-RUNGS_DOWN = 4
-"""A step this many rungs shorter crosses a thousandth as many jumps."""
-SMALLEST_FAULT = 1.6e-6
-"""Relative to a typical element. A backward that computes in float32 can be off by this."""
-LISTED = 64
-"""How many elements a witness names."""
 
 
 @dataclass(frozen=True)
-class Fault:
-    """A confirmed mismatch."""
+class Suspect:
+    """A mismatch along `direction`. The inputs at `others` may move too."""
 
-    site: Site
-    elements: Array
-    analytic: float
-    numeric: float
-    step: float
-    reason: str = "the gradient disagrees with finite differences"
-    is_certain: bool = True
-    """Or else a right gradient could show the same, and `reason` says how."""
-
-    def witness(self) -> Witness:
-        places = [self.site.locate(int(k)) for k in to_host(self._listed())]
-        position, index = places[0]
-        indices = tuple(index for owner, index in places if owner == position)
-        return Witness(position, index, self.analytic, self.numeric, indices, self.elements.size)
-
-    def _listed(self) -> Array:
-        """Of a large set, some from all over, and those that hold most of a sparse gradient."""
-        xp, elements = self.site.xp, self.elements
-        if elements.size <= LISTED:
-            return elements
-        largest = elements[xp.argsort(abs(self.site.gradient[elements]))[-LISTED // 2 :]]
-        return xp.unique(xp.concatenate([thinned(elements, LISTED // 2), largest]))
+    f: Restriction
+    direction: Array
+    others: Sequence[int]
+    rng: np.random.Generator
 
 
 @dataclass(frozen=True)
-class Dismissed:
-    """A mismatch that is no fault."""
-
+class Decision:
+    status: Status
+    note: str
+    fault: Fault | None = None
     backward_error: float = 0.0
-    """Its relative size, if it turned out to be rounding in backward."""
+    """The mismatch's relative size, if it turned out to be rounding in backward."""
 
 
-def investigate(
-    site: Site,
-    direction: Array,
-    mismatch: Comparison,
-    others: Sequence[int],
-    rng: np.random.Generator,
-) -> Fault | Dismissed | None:
-    """None if it stays undecided. `others` are the positions of the other inputs that may move."""
-    site = replace(site, noise=max(site.noise, mismatch.noise))
-    trail = list(narrowed(site, direction, mismatch))
-    fewest, strongest = trail[-1][0], max(significance for _, significance in trail)
-    outcome = _confirm(site, direction, fewest, mismatch, others, rng)
-    # A fault that is spread thin can be narrowed until little of it is left.
-    clearest = [elements for elements, significance in trail if 2 * significance >= strongest][-1]
-    if not isinstance(outcome, Fault) and strongest > DECISIVE and clearest is not fewest:
-        again = _confirm(site, direction, clearest, mismatch, others, rng)
-        return again if isinstance(again, Fault) else outcome
-    return outcome
+def decide(suspect: Suspect, mismatch: Measurement) -> Decision:
+    suspect = replace(suspect, f=replace(suspect.f, noise=max(suspect.f.noise, mismatch.noise)))
+    trail = list(narrowed(suspect.f, suspect.direction, mismatch))
+    decision = _confirm(suspect, trail[-1][0], mismatch.step)
+    for elements in () if decision.fault else spread_thin(trail) or ():
+        if (again := _confirm(suspect, elements, mismatch.step)).fault:
+            return again
+    return decision
 
 
-def _confirm(
-    site: Site,
-    direction: Array,
-    elements: Array,
-    mismatch: Comparison,
-    others: Sequence[int],
-    rng: np.random.Generator,
-) -> Fault | Dismissed | None:
+def _confirm(suspect: Suspect, elements: Array, step: float) -> Decision:
     """A sequential test of whether the mismatch at `elements` repeats."""
-    part = directions.only(direction, site, elements)
-    found = measure(site, part, mismatch.step)
-    if not found.disagrees or second_opinion(site, part, found) is not found:
-        return Dismissed()
-    usual = _usual_slope(site, part) * float(abs(found.dy).max())
-    level = ratio(abs(found.residual), max(found.numeric_norm, found.analytic_norm, usual))
-    # An element far smaller than the others may be what cancellation left of them.
-    if abs(found.residual) < max(SMALLEST_FAULT, site.backward_error) * usual:
-        return Dismissed()
+    f, part = suspect.f, directions.only(suspect.direction, suspect.f, elements)
+    found, where = measure(f, part, step), f"at {elements.size:,} of {f.x.size:,} elements"
+    if not found.disagrees or second_opinion(f, part, found):
+        return Decision(Status.DISMISSED, f"{where}, it is gone or another step explains it")
+    usual = _usual_slope(f, part) * float(abs(found.dy).max())
+    if is_negligible(f, found, usual):
+        return Decision(Status.DISMISSED, f"{where}, it is tiny beside a typical element")
 
-    # Many kinks within a step average out to a slope that is the same all around.
-    is_smooth = DECISIVE * found.error_bar < max(found.numeric_norm, found.analytic_norm)
-    is_special = is_smooth and _shows_with_ties_kept(site, part, found)
-    evidence, scattered = 1.0, []
-    for nearby, there in _redrawn(site, direction, part, found, level, others, rng):
-        # A step across a jump is off the same way each time, but it is rough.
-        is_clear = there.tolerance < max(JITTER * found.tolerance, abs(found.residual) / MARGIN)
-        repeats = is_clear and there.residual / found.residual > 1 / 2
-        # A backward that is wrong at special values only: it jumps where the slope does not.
-        change = abs(there.numeric - found.numeric) + there.bound
-        won = repeats or (
-            is_special and not there.disagrees and MARGIN * change < abs(found.residual)
-        )
-        evidence *= 1 + STAKE if won else 1 - STAKE
-        if there.disagrees and abs(there.residual) > DECISIVE * there.error_bar:
-            scattered.append(there.residual / found.residual)
-        if evidence > 1 / FALSE_ALARM:
-            if _is_due_to_step(*((nearby, part, there) if repeats else (site, part, found))):
-                return Dismissed()
+    level = ratio(abs(found.residual), max(found.numeric_norm, found.analytic_norm, usual))
+    is_special = may_be_a_special_value(f, part, found)
+    odds, wins, rounds = 1.0, 0, list[Measurement]()
+    for nearby, there in _redrawn(suspect, part, found, level):
+        repeats = there.residual / found.residual > 1 / 2 and not crosses_a_jump(found, there)
+        won = repeats or (is_special and _is_right_there(found, there))
+        odds, wins = odds * (1 + STAKE if won else 1 - STAKE), wins + won
+        rounds.append(replace(there, dy=None))
+        score = f"{where}, it came back in {wins} of {len(rounds)} rounds"
+        if odds > 1 / FALSE_ALARM:
+            if is_due_to_step(*((nearby, part, there) if repeats else (f, part, found))):
+                return Decision(Status.DISMISSED, f"{score}, but another step rules it out")
             unit = float(part[elements[0]]) if elements.size == 1 else float(abs(part).max())
-            slopes = found.analytic / unit + 0.0, found.numeric / unit + 0.0
-            fault = Fault(site, elements, *slopes, found.step)
-            return _unless_staircase(fault, direction)
-        if evidence < HOPELESS:
-            is_noisy = len(scattered) > 1 and min(scattered) < 0
-            return Dismissed(level * statistics.median(map(abs, scattered)) if is_noisy else 0.0)
-    return None
+            fault = Fault(
+                f, elements, found.analytic / unit + 0.0, found.numeric / unit + 0.0, step
+            )
+            return Decision(Status.FAULT, score, only_at_long_steps(fault, suspect) or fault)
+        if odds < HOPELESS:
+            return Decision(Status.DISMISSED, score, None, level * backward_rounding(found, rounds))
+    return Decision(Status.UNDECIDED, f"{where}, it came back in {wins} of {len(rounds)} rounds")
 
 
 def _redrawn(
-    site: Site,
-    direction: Array,
-    part: Array,
-    found: Comparison,
-    level: float,
-    others: Sequence[int],
-    rng: np.random.Generator,
-) -> Iterator[tuple[Site, Comparison]]:
-    """The comparison along `part` again and again, with point, step and rounding drawn anew."""
-    xp, distance = site.xp, min(JITTER * found.step, max(LONGEST, found.step))
-    distance, everything = max(distance, min(OUTLIER * found.noise, PAST_ROUNDING)), site
-    if level < PAST_ROUNDING:  # it may be the rounding of any input to a narrower type
-        distance = max(distance, min(OUTLIER * abs(found.residual) / found.size, PAST_ROUNDING))
-        if not _sit_on_a_jump(site, part, found, others, rng):
-            everything = replace(site, positions=[*site.positions, *others])
-    sizes = everything.size
-    sizes[: site.x.size] = xp.where(direction != 0, abs(direction), directions.room(site))
+    suspect: Suspect, part: Array, found: Measurement, level: float
+) -> Iterator[tuple[Restriction, Measurement]]:
+    """The measurement along `part` again and again, with point, step and rounding drawn anew."""
+    f, direction, rng, least = suspect.f, suspect.direction, suspect.rng, JITTER * found.step
+    further = past_backward_rounding(found, level)
+    distance, moving = max(min(least, max(LONGEST, found.step)), min(further, PAST_ROUNDING)), f
+    if may_be_another_inputs_rounding(level) and not others_sit_on_a_jump(suspect, part, found):
+        moving = replace(f, positions=[*f.positions, *suspect.others])
+    sizes = moving.size
+    sizes[: f.x.size] = f.xp.where(direction != 0, abs(direction), directions.room(f))
     for _ in range(MOST_ROUNDS):
-        moved = everything.shifted(sizes * xp.asarray(rng.uniform(-1, 1, sizes.size)), distance)
+        moved = moving.shifted(sizes * f.xp.asarray(rng.uniform(-1, 1, sizes.size)), distance)
         if moved is None:  # the suspects themselves are known to have room
-            everything, sizes, distance = site, abs(part), distance / 2
+            moving, sizes, distance = f, abs(part), distance / 2
             continue
-        nearby, scale = replace(site, point=moved.point), rng.uniform(3 / 4, 3 / 2)
+        nearby, scale = replace(f, point=moved.point), rng.uniform(3 / 4, 3 / 2)
         slopes = slopes_along(nearby, part, found.step * rng.uniform(1 / 2, 1))
-        dy = site.point.representable(found.dy * scale)
-        there = compare(nearby, part, slopes, dy)
+        there = compare(nearby, part, slopes, f.point.representable(found.dy * scale))
         there = replace(
             there,
             dy=found.dy,
@@ -170,73 +116,161 @@ def _redrawn(
             numeric=there.numeric / scale,
             tolerance=there.tolerance / scale,
         )
-        allowed = max(found.size, found.numeric_norm) / 2 + found.tolerance
-        saturates = DECISIVE * there.size < min(found.numeric_norm, found.analytic_norm)
-        is_alike = abs(there.numeric - found.numeric) < allowed and not saturates
-        if is_alike and there.tolerance < np.inf:
+        if there.tolerance < np.inf and not slope_differs(found, there):
             yield nearby, there
-        elif distance > JITTER * found.step:  # so far that it is another problem
-            distance = max(distance / RUNG, JITTER * found.step)
-        elif there.bound < abs(found.residual) / MARGIN:  # the slope jumps, and backward with it
-            yield nearby, there
+        elif distance > least:
+            distance = max(distance / RUNG, least)
 
 
-def _sit_on_a_jump(
-    site: Site, part: Array, found: Comparison, others: Sequence[int], rng: np.random.Generator
-) -> bool:
-    """Whether the least move of other inputs makes it another problem, as a label's does."""
-    if not others:
+def _is_right_there(found: Measurement, there: Measurement) -> bool:
+    """The slope has stayed, and backward has jumped back to it."""
+    change = abs(there.numeric - found.numeric) + there.bound
+    return not there.disagrees and MARGIN * change < abs(found.residual)
+
+
+def _usual_slope(f: Restriction, part: Array) -> float:
+    """Along `part`, if its gradients were typical."""
+    gradient = f.gradient if f.uncancelled is None else f.uncancelled
+    by_size = quantile(gradient, 0.5) * norm(part)
+    return min(by_size, usual_in_effect(f, gradient, part) or by_size)
+
+
+IN_EFFECT = 100
+
+
+@Rule
+def usual_in_effect(f: Restriction, gradient: Array, part: Array) -> float:
+    """A huge input has a tiny gradient that still matters, down to `IN_EFFECT` times less."""
+    sizes = f.xp.where(f.size > 0, f.size, 1)
+    return IN_EFFECT * quantile(gradient * sizes, 0.5) * norm(part / sizes)
+
+
+SMALLEST_FAULT = 1.6e-6
+
+
+@Rule
+def is_negligible(f: Restriction, found: Measurement, usual: float) -> bool:
+    """A backward in float32 can be off by `SMALLEST_FAULT` of a typical element, in any element."""
+    return abs(found.residual) < max(SMALLEST_FAULT, f.backward_error) * usual
+
+
+STRONG = 10
+
+
+@Rule
+def spread_thin(trail: Sequence[tuple[Array, float]]) -> list[Array]:
+    """Halving can leave little of a `STRONG` mismatch, so its clearest part is tried too."""
+    strongest = max(significance for _, significance in trail)
+    clearest = [elements for elements, significance in trail if 2 * significance >= strongest][-1]
+    return [clearest] if strongest > STRONG and clearest is not trail[-1][0] else []
+
+
+@Rule
+def may_be_a_special_value(f: Restriction, part: Array, found: Measurement) -> bool:
+    """A backward that is wrong at special values only, such as zero, is right at every other."""
+    return not (averages_kinks(found) or parts_a_tie(f, part, found))
+
+
+SMOOTH = 10
+
+
+@Rule
+def averages_kinks(found: Measurement) -> bool:
+    """Many kinks within a step give the same slope all around, but not `SMOOTH` error bars."""
+    return not SMOOTH * found.error_bar < max(found.numeric_norm, found.analytic_norm)
+
+
+@Rule
+def parts_a_tie(f: Restriction, part: Array, found: Measurement) -> bool:
+    """Parting tied elements can cross a kink that five points on a line do not show."""
+    xp, moving = f.xp, part != 0
+    values, first = xp.unique(f.x[moving], return_index=True)
+    nearest = xp.minimum(xp.searchsorted(values, f.x), values.size - 1)
+    kept = xp.where(values[nearest] == f.x, part[moving][first][nearest], 0)
+    kept[f.frozen] = 0
+    return bool(count(kept != part)) and not measure(f, kept, found.step).disagrees
+
+
+ROUGHER = 4
+
+
+@Rule
+def crosses_a_jump(found: Measurement, there: Measurement) -> bool:
+    """A step across a jump is off the same way each time, but it is `ROUGHER` times as rough."""
+    return not there.tolerance < max(ROUGHER * found.tolerance, abs(found.residual) / MARGIN)
+
+
+@Rule
+def slope_differs(found: Measurement, there: Measurement) -> bool:
+    """A point whose slope is off by half is another problem, and no round."""
+    allowed = max(found.size, found.numeric_norm) / 2 + found.tolerance
+    return not abs(there.numeric - found.numeric) < allowed
+
+
+BACKWARD_ROUNDINGS = 30
+
+
+@Rule
+def past_backward_rounding(found: Measurement, level: float) -> float:
+    """A small mismatch may be a rounding in backward. `BACKWARD_ROUNDINGS` away, it is another."""
+    return level < PAST_ROUNDING and BACKWARD_ROUNDINGS * abs(found.residual) / found.size
+
+
+@Rule
+def may_be_another_inputs_rounding(level: float) -> bool:
+    """Backward may round any input to a narrower type, so for a small mismatch all of them move."""
+    return level < PAST_ROUNDING
+
+
+JUMP = 10
+
+
+@Rule
+def others_sit_on_a_jump(suspect: Suspect, part: Array, found: Measurement) -> bool:
+    """They stay if their least move changes the slope by `JUMP` bounds, as a label's does."""
+    if not suspect.others:
         return False
-    rest = replace(site, positions=others)
-    signs = site.xp.asarray(rng.choice([-1.0, 1.0], rest.x.size))
-    moved = rest.shifted(rest.size * signs, 2 * site.point.precision.eps)
-    slopes = moved and slopes_along(replace(site, point=moved.point), part, found.step)
-    return not slopes or abs(dot(found.dy, slopes.value) - found.numeric) > DECISIVE * found.bound
+    f, rest = suspect.f, replace(suspect.f, positions=suspect.others)
+    signs = f.xp.asarray(suspect.rng.choice([-1.0, 1.0], rest.x.size))
+    moved = rest.shifted(rest.size * signs, 2 * f.point.precision.eps)
+    slopes = moved and slopes_along(replace(f, point=moved.point), part, found.step)
+    return not slopes or abs(dot(found.dy, slopes.value) - found.numeric) > JUMP * found.bound
 
 
-def _unless_staircase(fault: Fault, direction: Array) -> Fault:
-    """A zero gradient is right for a staircase, and wrong for a slope that is coarsely rounded."""
-    site = fault.site
-    if count(site.gradient):
-        return fault
-    short, long = (slopes_along(site, direction, h) for h in (natural_step(site), fault.step))
-    if not (short and long and MARGIN * count(short.value) < count(long.value)):
-        return fault
-    reason = "the gradient is zero, which fits short steps but not long ones"
-    return replace(fault, reason=reason, is_certain=False)
+SCATTER = 10
 
 
-def _is_due_to_step(site: Site, part: Array, found: Comparison) -> bool:
-    """Whether another step rules out an error of this size.
+@Rule
+def backward_rounding(found: Measurement, rounds: Sequence[Measurement]) -> float:
+    """Mismatches of `SCATTER` error bars and of either sign are rounding, of this relative size."""
+    clear = (x for x in rounds if x.disagrees and abs(x.residual) > SCATTER * x.error_bar)
+    ratios = [there.residual / found.residual for there in clear]
+    return len(ratios) > 1 and min(ratios) < 0 and statistics.median(map(abs, ratios))
 
-    A jump at the given point spoils every step there, but only the long ones at another. A step
-    that spans few roundings to a hidden narrower type is biased, wherever it is taken.
-    """
-    steps = list(shorter(site, found.step))[:RUNGS_DOWN]
-    if found.step < OUTLIER * site.noise:
-        steps += longer(found.step)
-    site = replace(site, noise=0.0)  # what seemed noise may have been the jump
-    others = (compare(site, part, slopes_along(site, part, h), found.dy) for h in steps)
+
+RUNGS_DOWN = 4
+
+
+@Rule
+def is_due_to_step(f: Restriction, part: Array, found: Measurement) -> bool:
+    """Another step may rule the error out. One `RUNGS_DOWN` crosses 1,000 times fewer jumps."""
+    steps = list(shorter(f, found.step))[:RUNGS_DOWN]
+    f = replace(f, noise=0.0)  # what seemed noise may have been the jump
+    others = (measure_with(f, part, step, found.dy) for step in steps)
     return any(not (c.is_constant or c.disagrees) and c.bound < abs(found.residual) for c in others)
 
 
-def _shows_with_ties_kept(site: Site, part: Array, found: Comparison) -> bool:
-    """Parting tied elements can cross a kink that five points on a line do not show."""
-    xp, moving = site.xp, part != 0
-    values, first = xp.unique(site.x[moving], return_index=True)
-    nearest = xp.minimum(xp.searchsorted(values, site.x), values.size - 1)
-    kept = xp.where(values[nearest] == site.x, part[moving][first][nearest], 0)
-    kept[site.frozen] = 0
-    return not count(kept != part) or measure(site, kept, found.step).disagrees
+STAIRS = 3
 
 
-def _usual_slope(site: Site, part: Array) -> float:
-    """Along `part`, if its gradients were typical: in size, or else, if far less, in effect."""
-    gradient = site.gradient if site.uncancelled is None else site.uncancelled
-    by_size, sizes = (
-        quantile(gradient, 0.5) * norm(part),
-        site.xp.where(site.size > 0, site.size, 1),
-    )
-    return min(
-        by_size, DECISIVE**2 * quantile(gradient * sizes, 0.5) * norm(part / sizes) or by_size
-    )
+@Rule
+def only_at_long_steps(fault: Fault, suspect: Suspect) -> Fault | None:
+    """Zero may be right if a short step moves `STAIRS` times fewer outputs than a long one."""
+    f = fault.f
+    if count(f.gradient):
+        return None
+    short, long = (slopes_along(f, suspect.direction, h) for h in (natural_step(f), fault.step))
+    if not (short and long and STAIRS * count(short.value) < count(long.value)):
+        return None
+    reason = "the gradient is zero, which fits short steps but not long ones"
+    return replace(fault, reason=reason, is_certain=False)

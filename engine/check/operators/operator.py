@@ -83,7 +83,7 @@ def check_op(
 def gradient_report(
     pair: OpPair | NetPair, inputs: Sequence[Array], plan: Plan, *, joint: bool = False
 ) -> Report:
-    return check_arrays(
+    report = check_arrays(
         pair.forward,
         inputs,
         pair.backward,
@@ -93,6 +93,7 @@ def gradient_report(
         wrt=pair.wrt,
         joint=joint,
     )
+    return report if plan.options.trace else report.without_logs()
 
 
 def malformed_report(error: ResultError, pair: OpPair | NetPair) -> Report:

@@ -8,22 +8,23 @@ import jax
 import jax.numpy as jnp
 
 from ....kernels.errors import require
+from ..budget import Budget
 from ..entry import gradcheck
 from ..frameworks.plain import Tensor
 from ..options import UserFunction
 from ..report import Mode
-from .ruling import Question, Ruling, ruling_on
+from .answer import Answer, Question, answer_to
 
 SUCCESS, FAILURE = None, AssertionError
 _MODES = {"fwd": Mode.FORWARD, "rev": Mode.REVERSE}
 
 
-def check_grads(call: Mapping[str, Any]) -> Ruling:
+def check_grads(call: Mapping[str, Any], budget: Budget) -> Answer:
     modes = [mode for name, mode in _MODES.items() if name in call["modes"]]
-    ruling = ruling_on(_questions(call["f"], call["args"], modes, call["order"]))
+    answer = answer_to(_questions(call["f"], call["args"], modes, call["order"]), budget)
     if "lin" in call["modes"]:
-        return ruling.left_to_original("linearize is not checked")
-    return ruling
+        return answer.left_to_original("linearize is not checked")
+    return answer
 
 
 def _questions(

@@ -8,6 +8,7 @@ import torch
 from torch.autograd.gradcheck import GradcheckError
 
 from ....kernels.errors import require
+from ..budget import Budget
 from ..entry import gradcheck as check
 from ..frameworks.plain import Tensor
 from ..frameworks.torch_graph import nodes_behind
@@ -15,30 +16,30 @@ from ..functions import trees
 from ..functions.batched import OVER_DYS
 from ..options import UserFunction
 from ..report import Mode
-from .ruling import Question, Ruling, ruling_on
+from .answer import Answer, Question, answer_to
 
 SUCCESS, FAILURE = True, GradcheckError
 
 
-def gradcheck(call: Mapping[str, Any]) -> Ruling:
+def gradcheck(call: Mapping[str, Any], budget: Budget) -> Answer:
     flags = {
         Mode.REVERSE: call["check_backward_ad"],
         Mode.FORWARD: call["check_forward_ad"],
         Mode.BATCHED: call["check_batched_grad"],
     }
-    ruling = _covered(call, ruling_on(_questions(call, flags)))
+    answer = _covered(call, answer_to(_questions(call, flags), budget))
     if call["check_batched_forward_grad"]:
-        return ruling.left_to_original("vmap of forward mode is not checked")
-    return ruling
+        return answer.left_to_original("vmap of forward mode is not checked")
+    return answer
 
 
-def gradgradcheck(call: Mapping[str, Any]) -> Ruling:
+def gradgradcheck(call: Mapping[str, Any], budget: Budget) -> Answer:
     of_gradient = {
         Mode.FORWARD: call["check_fwd_over_rev"],
         Mode.BATCHED: call["check_batched_grad"],
     }
     flags = {Mode.SECOND: call["check_rev_over_rev"]}
-    return _covered(call, ruling_on(_questions(call, flags, of_gradient)))
+    return _covered(call, answer_to(_questions(call, flags, of_gradient), budget))
 
 
 def _questions(
@@ -66,8 +67,8 @@ def _questions(
         yield subject, partial(check, gradient, arguments, wrt=moving, modes=further)
 
 
-def _covered(call: Mapping[str, Any], ruling: Ruling) -> Ruling:
-    return ruling.covering("partial dy", *([OVER_DYS] if call["check_batched_grad"] else []))
+def _covered(call: Mapping[str, Any], answer: Answer) -> Answer:
+    return answer.covering("partial dy", *([OVER_DYS] if call["check_batched_grad"] else []))
 
 
 def _outputs_on_copies(

@@ -6,7 +6,7 @@ from pathlib import Path
 from ....kernels.errors import UserCodeError
 from ..functions.check import FunctionCheck
 from ..functions.function import Function
-from ..functions.modes import Inquiry
+from ..functions.modes import Request
 from ..functions.reverse import first_failure
 from ..options import CONTRACTS
 from ..pair import results_of
@@ -27,14 +27,14 @@ class ModelCheck(FunctionCheck):
     def report_on(self, function: Function) -> Report:
         if not function.is_automatic or self.options.reference is not None:
             return super().report_on(function)
-        parameters = sum(function.signature.leaves[k].lent for k in function.wrt)
+        parameters = sum(function.signature.leaves[k].is_member for k in function.wrt)
         is_model = parameters > LAYER_PARAMETERS or len(function.wrt) > MOST_ROWS
         culprits = self._culprits(function) if is_model else ()
-        inquiry = Inquiry.of(function, None, self.seed, self.options)
+        request = Request.of(function, None, self.seed, self.options)
         is_suspect = culprits and Mode.REVERSE in self.options.asked_modes
-        if is_suspect and (failure := first_failure(inquiry)) is not None:
+        if is_suspect and (failure := first_failure(request)) is not None:
             return replace(failure, culprits=culprits)
-        report = self.answer(inquiry)
+        report = self.answer(request)
         if not any(row.verdict == Verdict.FAIL for row in report.inputs):
             return report
         return replace(report, culprits=culprits if is_model else self._culprits(function))

@@ -114,7 +114,7 @@ SENTENCES = {sentence for sentences, *_ in CASES.values() for sentence in senten
 
 def report_on(forward, x, backward, keywords=None):
     arguments = lambda x: [forward(x)], [x], lambda x, dy: [backward(x, dy)]
-    return str(check_arrays(*arguments, **keywords or {}))
+    return str(check_arrays(*arguments, **keywords or {}).without_logs())
 
 
 @pytest.mark.parametrize("name", CASES)
