@@ -30,7 +30,7 @@ from ..kernels.errors import InputError, located, require
 from . import options
 from .compare import Devices, compare_option, run_comparison
 from .entry import Command, execute
-from .gradcheck_options import function_options, verdict_options
+from .gradcheck_options import PROBING, function_options, probing_options, verdict_options
 from .gradcheck_output import WORDS, Output, reporting
 from .gradcheck_diff import diff_command
 from .gradcheck_script import judge_command, script_command
@@ -67,8 +67,10 @@ Example, for a file that holds this:
 
   paddle-gradcheck fn sine.py
 """
-_FILE_OPTIONS = [option.name for option in fields(Options) if option.name != "require"]
-"""The globals of a file that are passed on. One named `require` is likely to be our function."""
+_FILE_OPTIONS = [
+    option.name for option in fields(Options) if option.name not in ("require", *PROBING)
+]
+"""The globals of a file that are passed on. One named `require` or `trace` is likely a function."""
 _EVERYDAY_NAMES = "accept", "modes", "strict", "waive"
 """Options whose names a file may use for something else, as `modes = 12` in a spectral layer."""
 
@@ -122,6 +124,7 @@ _operator_options = options.stacked(
         help="Also check each fast kernel that applies, and compare it with the plain one.",
     ),
     verdict_options,
+    probing_options,
     options.output_option(
         "--repro",
         trial=require_writable_folder,
@@ -158,6 +161,7 @@ def op_command(
     resolution: float | None,
     accept: float | None,
     waive: Sequence[str],
+    probing: Mapping[str, Any],
     repro: Path | None,
     devices: Devices | None,
     output: Output,
@@ -178,9 +182,8 @@ def op_command(
         drawn = ([*cases, *drawn_cases(cases, sweep, settings.seed, attrs)] for cases in samples)
         networks = [case.network() for cases in drawn for case in cases]
         return run_comparison(terminal, networks, {}, replace(settings, shapes={}), devices)
-    plan = Plan(
-        settings, Options(require=resolution, accept=accept, waive=waive), variants or everything
-    )
+    wanted = Options(require=resolution, accept=accept, waive=waive, **probing)
+    plan = Plan(settings, wanted, variants or everything)
 
     def steps() -> Iterator[list[Check]]:
         for cases in samples:
@@ -214,6 +217,7 @@ def net_command(
     resolution: float | None,
     accept: float | None,
     waive: Sequence[str],
+    probing: Mapping[str, Any],
     repro: Path | None,
     devices: Devices | None,
     output: Output,
@@ -225,7 +229,9 @@ def net_command(
     float64 unless --dtype says otherwise.
     """
     feed = read_feeds(feeds)
-    plan = Plan(settings, Options(require=resolution, accept=accept, waive=waive), variants)
+    plan = Plan(
+        settings, Options(require=resolution, accept=accept, waive=waive, **probing), variants
+    )
     network = load_for(net, feed, settings).without_gradients(no_grad)
     if devices:
         _refuse_beside_compare()
@@ -241,6 +247,7 @@ def net_command(
 @click.argument("file", type=click.Path(path_type=Path, readable=False), metavar="FILE.py")
 @_sweep_option(help="Check N drawn sizes, and shrink a failure. `inputs` must be a function.")
 @function_options
+@probing_options
 @reporting
 @options.common
 def fn_command(
@@ -253,6 +260,7 @@ def fn_command(
     resolution: float | None,
     accept: float | None,
     waive: Sequence[str],
+    probing: Mapping[str, Any],
     output: Output,
 ) -> int:
     """Check the function in FILE.py, which defines `forward` and `inputs`.
@@ -268,7 +276,7 @@ def fn_command(
         keywords = dict(_options_among(terminal, defined))
         flags = {"require": resolution, "accept": accept, "sweep": sweep, "modes": modes}
         flags |= {"strict": strict, "waive": waive and [*spread(keywords.get("waive", ())), *waive]}
-        keywords |= {name: value for name, value in flags.items() if value}
+        keywords |= {name: value for name, value in flags.items() if value} | {**probing}
         with terminal.progress(f"checking {file}", None):
             functions = defined["forward"], defined["inputs"], defined.get("backward")
             report = gradcheck(*functions, seed, **keywords)
@@ -289,9 +297,9 @@ def _options_among(terminal: Terminal, defined: Mapping[str, Any]) -> Iterator[t
 
 def _refuse_beside_compare() -> None:
     given = click.get_current_context().params
-    for name in ("only", "variants", "resolution", "accept", "waive", "repro", "junit"):
+    for name in ("only", "variants", "resolution", "accept", "waive", "repro", "junit", *PROBING):
         if given.get(name):
-            flag = "require" if name == "resolution" else name
+            flag = "require" if name == "resolution" else name.replace("_", "-")
             raise click.UsageError(f"--compare checks no gradient, so --{flag} does not apply")
 
 

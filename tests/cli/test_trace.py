@@ -1,0 +1,43 @@
+"""`--trace` and the budget's flags."""
+
+import re
+
+import pytest
+from support import ROOT
+
+SOFTPLUS = ROOT / "docs" / "examples" / "softplus.py"
+
+
+def words(text):
+    """Without the numbers, whose last digits depend on the machine."""
+    return " ".join(re.sub(r"\d\.\de[-+]\d\d", "", text).split())
+
+
+def test_the_manual_shows_the_trace_that_is_printed(cli):
+    page = (ROOT / "docs" / "checker.md").read_text(encoding="utf-8")
+    shown = re.findall(r"```text\n(.*?)```", page, re.DOTALL)[0]
+    assert words(shown) in words(cli("paddle-gradcheck fn --trace", SOFTPLUS).out)
+    assert "residual" not in cli("paddle-gradcheck fn", SOFTPLUS).out
+
+
+def test_json_has_the_log_only_when_it_is_asked_for(cli):
+    def log(flags):
+        return cli(f"paddle-gradcheck op tanh --json {flags}").json["checks"][0]["inputs"][0]["log"]
+
+    first = log("--trace")[0]
+    assert (first["probe"], first["status"], log("")) == ("relative", "agrees", [])
+    assert abs(first["residual"]) < first["tolerance"]
+
+
+@pytest.mark.parametrize("command", ["op tanh", "net mlp --only end-to-end", f"fn '{SOFTPLUS}'"])
+def test_a_spent_budget_is_inconclusive(cli, command):
+    outcome = cli(f"paddle-gradcheck {command} --max-calls 5")
+    assert outcome.status == 3
+    assert "the budget of 5 calls ran out" in outcome.out
+
+
+def test_a_global_named_trace_is_no_option(cli, tmp_path):
+    path = tmp_path / "traced.py"
+    path.write_text("from numpy import trace\n" + SOFTPLUS.read_text(encoding="utf-8"))
+    outcome = cli("paddle-gradcheck fn", path)
+    assert outcome.status == 0 and "residual" not in outcome.out
