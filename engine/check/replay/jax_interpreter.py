@@ -1,12 +1,13 @@
 """Reading a jaxpr, and evaluating it with some of its equations changed."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, suppress
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import cache, partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax._src import source_info_util
 from jax.extend import core
 
@@ -19,10 +20,17 @@ CUSTOM = "custom_jvp_call", "custom_vjp_call"
 OPAQUE = "pure_callback", "io_callback", "ffi_call", "pallas_call"
 DRAWS = ("random_gamma",)
 """Drawn by rejection, with the derivative of their distribution and not of that draw."""
+MOST_ITERATIONS = 10**6
+"""A loop that ended in the script need not end at another point."""
+_is_ours = cache(is_ours)
 
 
 class Interpreter:
     """Calls are inlined, and control flow is traced anew, so that `apply` sees every equation."""
+
+    def __init__(self, prolonged: int = 1) -> None:
+        """Solvers run `prolonged` times as long as they would."""
+        self._prolonged = prolonged
 
     def __call__(self, closed: Any, *arguments: Tensor) -> list[Tensor]:
         jaxpr, constants = parts(closed)
@@ -70,13 +78,13 @@ class Interpreter:
             return results[:carried], results[carried:]
 
         start, rows = operands[fixed : fixed + carried], operands[fixed + carried :]
+        if self._prolonged > 1 and iterates(equation):
+            with self._prolonging() as factor:
+                return _repeated(factor * params["length"], lambda x: step(x, [])[0], start)
         carry, stacked = jax.lax.scan(step, start, rows, params["length"], params["reverse"])
         return [*carry, *stacked]
 
     def loop(self, equation: Any, operands: list[Tensor]) -> Sequence[Tensor]:
-        return list(jax.lax.while_loop(*self.loop_parts(equation, operands)))
-
-    def loop_parts(self, equation: Any, operands: list[Tensor]) -> tuple[Any, Any, list[Tensor]]:
         """Under `vmap` each example has a condition of its own."""
         params = equation.params
         first, fixed = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
@@ -85,19 +93,20 @@ class Interpreter:
             return self(params["cond_jaxpr"], *operands[:first], *carry)[0]
 
         def body(carry: list[Tensor]) -> list[Tensor]:
-            results = self.loop_body(equation, operands, carry)
-            if not (rank := params["cond_jaxpr"].out_avals[0].ndim):
-                return results
-            where = partial(
-                jax.lax.broadcast_in_dim, going(carry), broadcast_dimensions=range(rank)
+            return self(params["body_jaxpr"], *operands[first:fixed], *carry)
+
+        def step(carry: list[Tensor]) -> list[Tensor]:
+            if not params["cond_jaxpr"].out_avals[0].ndim:
+                return body(carry)
+            return list(map(partial(_where, going(carry)), body(carry), carry))
+
+        with self._prolonging() if _is_search(equation) else nullcontext(1) as factor:
+            count, carry = jax.lax.while_loop(
+                lambda state: jnp.any(going(state[1])) & (state[0] < MOST_ITERATIONS),
+                lambda state: (state[0] + 1, step(state[1])),
+                (np.int32(0), operands[fixed:]),
             )
-            return [jax.lax.select(where(x.shape), y, x) for x, y in zip(carry, results)]
-
-        return lambda carry: jnp.any(going(carry)), body, operands[fixed:]
-
-    def loop_body(self, equation: Any, operands: list[Tensor], carry: list[Tensor]) -> list[Tensor]:
-        constants = operands[equation.params["cond_nconsts"] : len(operands) - len(carry)]
-        return self(equation.params["body_jaxpr"], *constants, *carry)
+            return _repeated((factor - 1) * (count + 1), body, carry) if factor > 1 else list(carry)
 
     def shard_map(self, equation: Any, operands: list[Tensor]) -> Sequence[Tensor]:
         params = equation.params
@@ -114,6 +123,35 @@ class Interpreter:
     def mesh(self, mesh: Any) -> Any:
         return mesh
 
+    @contextmanager
+    def _prolonging(self) -> Iterator[int]:
+        """A loop inside a solver, such as a line search, ends where it should."""
+        factor, self._prolonged = self._prolonged, 1
+        yield factor
+        self._prolonged = factor
+
+
+def _repeated(count: Tensor, body: Callable[..., Any], start: list[Tensor]) -> list[Tensor]:
+    """A solver that has converged may go on to divide zero by zero."""
+
+    def step(_: Tensor, old: list[Tensor]) -> list[Tensor]:
+        new = body(old)
+        floats = [pair for pair in zip(old, new) if is_inexact(pair[0])]
+        is_spoilt = jnp.array([(jnp.isfinite(a) > jnp.isfinite(b)).any() for a, b in floats]).any()
+        return list(map(partial(jax.lax.select, is_spoilt), old, new))
+
+    return list(jax.lax.fori_loop(0, count, step, start))
+
+
+def _where(leading: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    return jax.lax.select(jax.lax.broadcast_in_dim(leading, a.shape, range(leading.ndim)), a, b)
+
+
+def _is_search(loop: Any) -> bool:
+    """Whether more than a count ends it."""
+    atoms = (x for equation in equations(loop.params["cond_jaxpr"]) for x in equation.invars)
+    return any(is_inexact(x.aval) or x.aval.dtype == bool for x in atoms)
+
 
 def bound(equation: Any, *operands: Tensor) -> list[Tensor]:
     """The equation as it is, with its derivative rules."""
@@ -125,9 +163,11 @@ def bound(equation: Any, *operands: Tensor) -> list[Tensor]:
 
 
 def as_written(source: Any) -> AbstractContextManager[None]:
+    """The code of a library's `jit` has no frame of a user's, and takes its caller's."""
     stack = source_info_util.current_name_stack() + source.name_stack
+    traceback = source.traceback if _users_frame(source.traceback) else None
     context: AbstractContextManager[None] = source_info_util.user_context(
-        source.traceback, name_stack=stack
+        traceback, name_stack=stack
     )
     return context
 
@@ -203,6 +243,10 @@ def is_inexact(typed: Any) -> bool:
 
 
 def line_of(equation: Any) -> str:
-    frames = source_info_util.user_frames(equation.source_info.traceback)
-    frame = next((x for x in frames if not is_ours(x.file_name)), None)
+    frame = _users_frame(equation.source_info.traceback)
     return place(frame.file_name, frame.start_line) if frame else "an unknown line"
+
+
+def _users_frame(traceback: Any) -> Any:
+    frames = source_info_util.user_frames(traceback)
+    return next((x for x in frames if not _is_ours(x.file_name)), None)

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Iterator, MutableMapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -22,20 +22,15 @@ from .jax_interpreter import (
     OPAQUE,
     Interpreter,
     bound,
-    equations,
     implementation,
     inner,
     is_foreign,
     is_inexact,
     is_jaxpr,
-    iterates,
     line_of,
     parts,
-    scan_counts,
 )
 
-MOST_ITERATIONS = 10**6
-"""A loop that ended in the script need not end at another point."""
 _IDENTITIES = (
     *("stop_gradient", "reduce_precision", "note_dy", "at_base"),
     *("sharding_constraint", "layout_constraint", "device_put", "reshard"),
@@ -60,9 +55,9 @@ class Program(Interpreter):
     def __init__(
         self, closed: Any, compiler: Compiler, is_wide: bool = True, prolonged: int = 1
     ) -> None:
-        """Its solvers run `prolonged` times as long as they would."""
+        super().__init__(prolonged)
         self.closed, self._compiler = closed, compiler
-        self._is_wide, self._prolonged = is_wide, prolonged
+        self._is_wide = is_wide
         self.opaque_eps = 0.0
         """Of the coarsest type that it still has to compute in."""
         self.rounded_constants: dict[float, float] = {}
@@ -152,36 +147,6 @@ class Program(Interpreter):
         results = primitive.bind(*operands, **params)
         return list(results) if primitive.multiple_results else [results]
 
-    def scan(self, equation: Any, operands: list[Tensor]) -> Sequence[Tensor]:
-        if not (self._prolonged > 1 and iterates(equation)):
-            return super().scan(equation, operands)
-        fixed = scan_counts(equation)[0]
-        body = partial(self, equation.params["jaxpr"], *operands[:fixed])
-        count = self._prolonged * equation.params["length"]
-        with self._prolonging():
-            return _repeated(count, lambda carry: body(*carry), operands[fixed:])
-
-    def loop(self, equation: Any, operands: list[Tensor]) -> Sequence[Tensor]:
-        goes_on, body, start = self.loop_parts(equation, operands)
-        more = 0 if _only_counts(equation) else self._prolonged - 1
-        with self._prolonging() if more else nullcontext():
-            count, carry = jax.lax.while_loop(
-                lambda state: goes_on(state[1]) & (state[0] < MOST_ITERATIONS),
-                lambda state: (state[0] + 1, body(state[1])),
-                (0, start),
-            )
-            if not more:
-                return list(carry)
-            again = partial(self.loop_body, equation, operands)
-            return _repeated(more * (count + 1), again, carry)
-
-    @contextmanager
-    def _prolonging(self) -> Iterator[None]:
-        """A loop inside a solver, such as a line search, ends where it should."""
-        prolonged, self._prolonged = self._prolonged, 1
-        yield
-        self._prolonged = prolonged
-
     def mesh(self, mesh: Any) -> Any:
         if not (outer := jax.sharding.get_abstract_mesh()).empty:
             return outer
@@ -219,24 +184,6 @@ class Program(Interpreter):
 def _on_the_host() -> Iterator[None]:
     with jax.enable_x64(True), jax.default_device(jax.devices("cpu")[0]):
         yield
-
-
-def _repeated(count: Tensor, body: Callable[..., Any], start: list[Tensor]) -> list[Tensor]:
-    """A solver that has converged may go on to divide zero by zero."""
-
-    def step(_: Tensor, old: list[Tensor]) -> list[Tensor]:
-        new = body(old)
-        spoilt = [
-            (jnp.isfinite(a) > jnp.isfinite(b)).any() for a, b in zip(old, new) if is_inexact(a)
-        ]
-        return [jax.lax.select(jnp.any(jnp.array(spoilt)), a, b) for a, b in zip(old, new)]
-
-    return list(jax.lax.fori_loop(0, count, step, start))
-
-
-def _only_counts(loop: Any) -> bool:
-    atoms = (x for equation in equations(loop.params["cond_jaxpr"]) for x in equation.invars)
-    return not any(is_inexact(x.aval) or x.aval.dtype == bool for x in atoms)
 
 
 def _rounded_among(constant: Array) -> list[float]:

@@ -5,6 +5,7 @@ from functools import reduce
 from operator import or_
 from typing import Any, NamedTuple
 
+from jax._src.state.types import AbstractRef
 from jax.extend import core
 
 from ..replay.jax_interpreter import CALLS, CUSTOM, inner, is_inexact, parts, scan_counts
@@ -62,6 +63,8 @@ class Flow:
             operands = list(map(read, equation.invars))
             if any(x.at_all for x in operands):
                 known |= zip(equation.outvars, self.apply(equation, operands))
+                written = (x for x in equation.invars if isinstance(x.aval, AbstractRef))
+                known |= dict.fromkeys(written, Reach.joined(operands))
         return list(map(read, jaxpr.outvars))
 
     def apply(self, equation: Any, operands: list[Reach]) -> list[Reach]:

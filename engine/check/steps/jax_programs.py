@@ -106,7 +106,7 @@ class Programs:
         sites, avals = self.sites, self.forward.in_avals
 
         def outputs(inputs: list[Tensor], move: list[Tensor], holds: Tensor) -> list[Tensor]:
-            frozen = _Frozen(sites, trusted, dict(zip(sites.cuts, holds)))
+            frozen = _Frozen(sites, trusted, dict(zip(sites.cuts, holds)), prolonged)
             points = [jnp.stack([x, x - dx, x + dx]) for x, dx in zip(inputs, move)]
             mapped = jax.vmap if sites.cuts or self.taken or trusted else _one_by_one
             ys = mapped(lambda xs: frozen(self.forward, *xs, *inputs[self.count :]))(points)
@@ -115,7 +115,7 @@ class Programs:
 
         holds = jax.ShapeDtypeStruct((len(sites.cuts),), bool)
         trace = partial(jax.make_jaxpr(outputs), avals, avals[: self.count], holds)
-        return self._made("forward", trace, prolonged=prolonged)
+        return self._made("forward", trace)
 
     def _traced_backward(self, forward: Callable[..., list[Tensor]]) -> Any:
         def backward(inputs: list[Tensor], dys: list[Tensor]) -> list[Tensor]:
@@ -149,7 +149,8 @@ def unreplayable(what: str, error: Exception) -> Unreplayable:
 class _WithoutRules(Interpreter):
     """The forward, with no rule of a user's but those that are taken at their word."""
 
-    def __init__(self, sites: Sites, trusted: Site | None) -> None:
+    def __init__(self, sites: Sites, trusted: Site | None, prolonged: int = 1) -> None:
+        super().__init__(prolonged)
         self._sites, self._trusted, self._is_in_rule = sites, trusted, False
 
     def bind(self, equation: Any, operands: list[Tensor]) -> Sequence[Tensor]:
@@ -191,13 +192,17 @@ class _Frozen(_WithoutRules):
     """The forward at several points. What is cut stays as it is at the first, and what is taken
     at its word moves as its rule says."""
 
-    def __init__(self, sites: Sites, trusted: Site | None, holds: dict[Cut, Tensor]) -> None:
-        super().__init__(sites, trusted)
+    def __init__(
+        self, sites: Sites, trusted: Site | None, holds: dict[Cut, Tensor], prolonged: int
+    ) -> None:
+        super().__init__(sites, trusted, prolonged)
         self._holds, self.is_linearized = holds, True
 
     def bind(self, equation: Any, operands: list[Tensor]) -> Sequence[Tensor]:
         if equation.primitive.name in CUSTOM and not self._sites.at(equation):
             return self(inner(equation)[0], *operands)
+        if equation.primitive.name == "custom_linear_solve" and (solve := implementation(equation)):
+            return self(solve, *operands)
         return super().bind(equation, operands)
 
     def cut(self, cut: Cut, x: Tensor) -> Tensor:

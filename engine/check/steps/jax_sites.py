@@ -27,7 +27,9 @@ from .declarations import Declarations
 from .jax_flow import SEARCH, Flow, Reach
 from .jax_functions import Mark, definition_among, definition_of_primitive, scopes_of
 
-_LIBRARY = tuple(str(Path(jax.__path__[0], "_src", x)) for x in ("nn", "ops", "scipy", "numpy"))
+_LIBRARY = tuple(
+    str(Path(jax.__path__[0], "_src", x)) for x in ("lax", "nn", "ops", "scipy", "numpy")
+)
 
 
 class Cut(NamedTuple):

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence, Set
 from contextlib import contextmanager
 from functools import lru_cache, partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +18,7 @@ from jax.interpreters import ad, batching, mlir
 
 from ..definitions import Definition
 from ..frameworks.plain import Tensor
-from ..patching import patched
+from ..patching import patched, patched_on_this_thread
 from ..replay.jax_interpreter import inner, is_jaxpr, parts
 from ..steps.jax_step import Axis
 
@@ -30,12 +31,6 @@ MOST_MAPPED = 2**20
 
 class _Sending(DebugEffect):  # type: ignore[misc]
     """Allowed wherever a debug callback is."""
-
-    def __eq__(self, other: object) -> bool:  # `jax.export` makes another, and compares
-        return isinstance(other, _Sending)
-
-    def __hash__(self) -> int:
-        return hash(_Sending)
 
 
 class _State(threading.local):
@@ -89,21 +84,49 @@ def sent_by_twins(pace: Pace | None = None) -> Iterator[None]:
         twin = jaxpr_as_fun(_without(jaxpr, jaxpr.effects - {_SENDING}))
         return jax.jit(lambda *args: twin(*args)[:0]), _without(jaxpr, {_SENDING})
 
-    def run(original: Callable[..., Any], /, *args: Any, jaxpr: Any, **params: Any) -> Any:
-        if _state.is_twin or not _has_twin(jaxpr):
-            return original(*args, jaxpr=jaxpr, **params)
+    def has_reported(jaxpr: Any, args: Sequence[Tensor]) -> bool:
         try:
-            _state.is_twin = True
-            twin, silent = halves_of(jaxpr)
-            pace(jaxpr, partial(twin, *args)) if pace else twin(*args)
+            _state.is_twin, twin = True, partial(halves_of(jaxpr)[0], *args)
+            pace(jaxpr, twin) if pace else twin()
         except Exception:  # the program itself says what is wrong, if anything is
-            return original(*args, jaxpr=jaxpr, **params)
+            return False
         finally:
             _state.is_twin = False
-        # Without an executable to cache, JAX comes back here for the next call.
-        return pjit._pjit_call_impl(*args, jaxpr=silent, **params), None, None, []
+        return True
 
-    with patched(pjit, "_pjit_call_impl_python", run):
+    def run(original: Callable[..., Any], /, *args: Any, jaxpr: Any, **params: Any) -> Any:
+        if _state.is_twin or not (_has_twin(jaxpr) and has_reported(jaxpr, args)):
+            return original(*args, jaxpr=jaxpr, **params)
+        # Without an executable to cache, JAX comes back here for the next call.
+        return pjit._pjit_call_impl(*args, jaxpr=halves_of(jaxpr)[1], **params), None, None, []
+
+    def lower(original: Callable[..., Any], traced: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not _has_twin(traced.jaxpr):
+            return original(traced, *args, **kwargs)
+        with patched_on_this_thread(pjit, "_resolve_and_lower", lower_silent):
+            lowered = original(traced, *args, **kwargs)
+        ahead[lowered] = traced.jaxpr
+        return lowered
+
+    def lower_silent(original: Callable[..., Any], /, *args: Any, jaxpr: Any, **params: Any) -> Any:
+        return original(*args, jaxpr=_without(jaxpr, {_SENDING}), **params)
+
+    def compile_(original: Callable[..., Any], lowered: Any, /, *args: Any, **kwargs: Any) -> Any:
+        ahead[compiled := original(lowered, *args, **kwargs)] = ahead.get(lowered)
+        return compiled
+
+    def call(original: Callable[..., Any], compiled: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if jaxpr := ahead.get(compiled):
+            has_reported(jaxpr, jax.tree.leaves((args, kwargs)))
+        return original(compiled, *args, **kwargs)
+
+    ahead = WeakKeyDictionary[Any, Any]()  # the jaxpr of what is compiled ahead of time
+    with (
+        patched(pjit, "_pjit_call_impl_python", run),
+        patched(jax.stages.Traced, "lower", lower),
+        patched(jax.stages.Lowered, "compile", compile_),
+        patched(jax.stages.Compiled, "__call__", call),
+    ):
         yield
 
 
@@ -120,7 +143,7 @@ def _without(value: Any, effects: Set[Any]) -> Any:
             effects=x.effects - effects,
         )
         for x in jaxpr.eqns
-        if inner(x) or effects.isdisjoint(x.effects)
+        if x.outvars or inner(x) or effects.isdisjoint(x.effects)
     ]
     rest = jaxpr.replace(eqns=equations, effects=jaxpr.effects - effects)
     return rest if jaxpr is value else value.replace(jaxpr=rest)
@@ -164,8 +187,6 @@ def _sent_later(receive: Callable[..., None], *arrays: Tensor) -> list[Tensor]:
 
 
 def _lower_send(context: Any, *arrays: Any, **params: Any) -> Any:
-    if context.module_context.lowering_parameters.for_export:
-        return []
     if getattr(context.module_context.axis_context, "num_devices", 1) > 1:
         arrays = tuple(map(partial(_replicated, context), arrays, context.avals_in))
     return mlir.lower_fun(partial(_sent_later, _receiver(params)))(context, *arrays)

@@ -265,6 +265,17 @@ def test_the_script_is_left_alone_and_its_steps_are_sampled(transform, capsys):
     assert [x.number for x in ledger.judgements if x.report] == [1, 2, 3, 4, 8]
 
 
+def test_a_program_that_is_compiled_ahead_or_exported_has_no_callbacks():
+    def script():
+        step = jax.jit(jax.grad(lambda x: sine(2.0)(x).sum()))
+        assert not jax.export.export(step)(X).unordered_effects
+        lowered = step.lower(X)
+        assert "callback" not in lowered.as_text()
+        lowered.compile()(X)
+
+    assert [x.report.verdict for x in watched(script).judgements] == ["fail"]
+
+
 def test_steps_inside_a_scan():
     def step(x, _):
         return x - 0.1 * jax.grad(lambda x: sine()(x).sum())(x), None
