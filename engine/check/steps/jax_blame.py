@@ -38,7 +38,8 @@ def culprit(comparison: Comparison, j: int) -> Site | None:
 
 
 def blame_on(site: Site, why: str) -> Blame:
-    return Blame(site.definition.name, site.definition.place(Path.cwd()), site.module, why)
+    place = site.definition.place(Path.cwd())
+    return Blame(site.definition.name, place, site.module, why, is_hand_written=True)
 
 
 def _suspects(sites: Sequence[Site]) -> list[Site]:

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from jax._src.mesh import empty_concrete_mesh
 
+from ..definitions import Definition
 from ..patching import warnings_ignored
 from ..replay.base import Unreplayable
 from ..replay.jax_wide import Compiler
@@ -21,6 +22,7 @@ from .ledger import CHEAP, Judgement, Ledger
 class Checks:
     def __init__(self, ledger: Ledger) -> None:
         self.steps: list[Step] = []
+        self.solvers: set[Definition] = set()
         self._ledger, self._executables = ledger, dict[bytes, object]()
         self._programs: dict[tuple[Function, tuple[Axis, ...]], Programs] = {}
         self._largest: dict[tuple[str, ...], list[float]] = {}
@@ -28,6 +30,7 @@ class Checks:
     def run(self) -> None:
         while self.steps:
             step = self.steps.pop(0)
+            self._ledger.on_progress(f"checking step {step.number}")
             try:
                 with _settings():
                     judgement = self._judgement(step)
@@ -45,6 +48,7 @@ class Checks:
             compiler = Compiler(function.tracing, ledger.memory, is_small, self._executables)
             forward, count = function.jaxpr(step.axes), len(function.parameters)
             self._programs[key] = Programs(forward, count, compiler, ledger.declarations)
+        self.solvers |= {x.definition for x in self._programs[key].sites.all if x.is_solver}
         same = function.place, *function.names
         largest = self._largest.setdefault(same, [0.0] * len(function.names))
         judge = Judge(step, self._programs[key], ledger.accept, largest)

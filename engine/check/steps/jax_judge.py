@@ -11,6 +11,7 @@ import numpy as np
 
 from ....kernels.arrays import Array
 from ..closeness import index_of_largest
+from ..definitions import Definition
 from ..functions.formula import FLOOR
 from ..functions.regions import diagnose
 from ..reductions import ratio
@@ -22,11 +23,11 @@ from .jax_comparison import Comparison, Finding, usable
 from .jax_differences import CHANCE, length, measure, size_of
 from .jax_programs import Programs
 from .jax_step import Step
-from .ledger import Blame, Judgement
+from .ledger import Blame, Judgement, listed
 
 MOST_ROUNDING = 0.1
 """Beyond this, a right formula is of little use."""
-MOST_LISTED = 3
+MOST_CUTS = 3
 PROLONGED = 4
 
 
@@ -65,6 +66,7 @@ class Judge:
         self.exact = Comparison(programs, inputs, list(map(_wide, step.dys)))
         self.notes, self.warnings = step.omissions, list[str]()
         self.blame: Blame | None = None
+        self.carriers: set[Definition] = set()
 
     def judgement(self) -> Judgement:
         report, taken = self._report(), self.programs.taken
@@ -82,6 +84,7 @@ class Judge:
             tuple(self.warnings),
             covered=frozenset(covered - unchecked if report.inputs else ()),
             surrogates=frozenset(surrogates),
+            carriers=frozenset(self.carriers),
             trusted=frozenset({x.definition for x in taken if x.definition.file} - surrogates),
         )
 
@@ -158,7 +161,7 @@ class Judge:
         self.notes += [
             "the loss has a kink here, so a point nearby was checked"
         ] * settled.is_nearby
-        if lines := _listed(sorted({cut.line for cut in settled.made_up_for})):
+        if lines := listed(sorted({cut.line for cut in settled.made_up_for})):
             self.notes.append(f"the backward makes up for the stop_gradient at {lines}")
         if not self._is_the_loss():
             why = "its replay computes another loss than the script did"
@@ -179,6 +182,7 @@ class Judge:
             if any(x.primitive.name == "while" for x in loops):
                 findings = self._excused(findings, SOLVER if later else UNTRIED_SOLVER)
         if site and site.carries_gradient:
+            self.carriers.add(site.definition)
             why = f"{site.definition.name} gives a gradient to an input that it never reads"
             return [Finding(x.error, why_not=why) if x.differs else x for x in findings]
         if site and any(x.differs for x in findings):
@@ -271,12 +275,12 @@ class Judge:
         return self._failed(rows, wrong, f"is up to {_share(rows[worst].max_rel_error)} off")
 
     def _failed(self, rows: list[InputReport], wrong: list[int], how: str) -> Report:
-        reason = f"the gradient of {_listed([self.names[j] for j in wrong])} {how}"
+        reason = f"the gradient of {listed([self.names[j] for j in wrong])} {how}"
         return replace(Report.of(rows), reason=reason)
 
     def _explained(self, j: int, row: InputReport) -> InputReport:
         comparison, x = self._settled, self._settled.inputs[j]
-        claim, true = comparison.claim[j], comparison.true and comparison.true[j]
+        claim, true = comparison.claim[j], comparison.true[j] if comparison.true else None
         if np.iscomplexobj(x):
             return row
         index = index_of_largest(abs(claim if true is None else claim - true))
@@ -324,7 +328,7 @@ class Judge:
         sizes = sorted(self._settled.cut_sizes().items(), key=lambda pair: -pair[1])
         return [
             f"the stop_gradient at {cut.line} changes the gradient by about {_share(size)}"
-            for cut, size in sizes[:MOST_LISTED]
+            for cut, size in sizes[:MOST_CUTS]
         ]
 
     def _lost(self) -> list[str]:
@@ -333,7 +337,7 @@ class Judge:
         if not (names := [name for j, name in enumerate(self.names) if lost >> j & 1]):
             return []
         how = "only through a rounding, a comparison or an index"
-        return [f"no gradient reaches {_listed(names)}, on which the loss depends {how}"]
+        return [f"no gradient reaches {listed(names)}, on which the loss depends {how}"]
 
     def _blank(self, j: int, verdict: Verdict) -> InputReport:
         x = self.step.inputs[j]
@@ -362,8 +366,3 @@ def _wide(array: Array) -> Array:
 
 def _share(error: float) -> str:
     return f"{100 * error:.3g}%" if error >= 100 * FLOOR else f"{error:.1e}"
-
-
-def _listed(names: Sequence[str]) -> str:
-    more = len(names) - MOST_LISTED
-    return ", ".join(names[:MOST_LISTED]) + f" and {more} more" * (more > 0)

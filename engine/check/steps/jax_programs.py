@@ -70,7 +70,7 @@ class Programs:
 
     def differentiated(self) -> set[Definition]:
         """Also those that only a rule calls."""
-        found = {site.definition for site in self.sites.all}
+        found: set[Definition | None] = {site.definition for site in self.sites.all}
         for equation in equations(self.backward):
             found |= {
                 equation.params.get("definition"),

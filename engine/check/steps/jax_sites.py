@@ -17,6 +17,7 @@ from ..replay.jax_interpreter import (
     DRAWS,
     OPAQUE,
     bound,
+    equations,
     implementation,
     inner,
     is_foreign,
@@ -87,6 +88,12 @@ class Site:
     def carries_gradient(self) -> bool:
         """Whether its rule gives one to an operand that its forward never reads."""
         return any(map(self._has_gradient, self._among(~self._reach.at_all)))
+
+    @property
+    def is_solver(self) -> bool:
+        return bool(self.forward) and any(
+            x.primitive.name == "while" for x in equations(self.forward)
+        )
 
     @property
     def is_checked(self) -> bool:

@@ -63,7 +63,7 @@ _TRACED_FOR = jax.make_user_context()
 
 @contextmanager
 def hooks(recorder: Recorder) -> Iterator[None]:
-    steps = recorder.ledger and Steps(recorder, recorder.ledger)
+    steps = Steps(recorder, recorder.ledger) if recorder.ledger else None
     watcher = _Watcher(recorder, definition_of, steps)
     with ExitStack() as stack:
         if steps:
@@ -73,7 +73,7 @@ def hooks(recorder: Recorder) -> Iterator[None]:
             stack.enter_context(patched(trace, "process_primitive", watcher.process_primitive))
         for owner, name in backward_entries(jax):
             stack.enter_context(patched(owner, name, watcher.pull))
-        stack.enter_context(sent_by_twins(steps and steps.paced))
+        stack.enter_context(sent_by_twins(steps.paced if steps else None))
         stack.enter_context(_TRACED_FOR(object()))
         yield
 

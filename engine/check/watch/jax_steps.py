@@ -4,7 +4,7 @@ import math
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -22,7 +22,8 @@ from ..replay.jax_interpreter import equations, is_inexact
 from ..replay.jax_tape import Tape, around
 from ..steps.jax_checks import Checks, unsettled
 from ..steps.jax_step import Axis, Function, Step, host_copy
-from ..steps.ledger import Ledger, is_due
+from ..steps.ledger import Ledger, is_due, listed
+from .gaps import Gap
 from .jax_taps import send_whole
 from .recorder import Recorder
 
@@ -72,7 +73,9 @@ class Steps:
                 return original(function, *args, **kw)
             where, found = _callers_line(), list[_Taken]()
             if self._may_be_kept(where):
-                function = around(function, partial(self._taped, where, kw.get("has_aux"), found))
+                function = around(
+                    function, partial(self._taped, where, bool(kw.get("has_aux")), found)
+                )
             results = original(function, *args, **kw)
         if found:
             found[0].outputs = list(results[0])
@@ -204,8 +207,9 @@ class Steps:
             self._bytes += size
             self._checks.steps.append(step)
         elif any(kept.function.place == step.function.place for kept in self._checks.steps):
-            warning = "later steps were not checked, as their copies are over the memory budget"
-            self._ledger.warnings += [warning] * (warning not in self._ledger.warnings)
+            self._ledger.warn(
+                "later steps were not checked: their copies are over the memory budget"
+            )
         else:
             why = "a copy of its values is over the memory budget"
             self._gaps.setdefault(why, (step.number, step.function.place))
@@ -214,10 +218,25 @@ class Steps:
         self._gaps.setdefault(why, (self._count(), where))
 
     def _judge(self) -> None:
+        first = len(self._ledger.judgements)
         self._checks.run()
         while self._gaps:
             why, (number, where) = self._gaps.popitem()
             self._ledger.add(unsettled(number, where, why))
+        if (judgements := self._ledger.judgements[first:]) and all(x.report for x in judgements):
+            self._settle(first)
+
+    def _settle(self, first: int) -> None:
+        """A primitive cannot be checked alone. A solver takes minutes, on buffers and counters
+        that no caller would differentiate."""
+        records, judgements = self._recorder.records, self._ledger.judgements
+        primitives = {x for x, record in records.items() if record.gap == Gap.PRIMITIVE}
+        covered = {x for judgement in judgements[first:] for x in judgement.covered}
+        trusted = {x for judgement in judgements[first:] for x in judgement.trusted}
+        settled = (primitives | self._checks.solvers) & (covered - trusted)
+        if names := sorted(x.name for x in settled if records.pop(x, None)):
+            note = f"right in the steps, and not checked alone: {listed(names)}"
+            judgements[first] = replace(judgements[first], notes=(*judgements[first].notes, note))
 
 
 @dataclass(eq=False)

@@ -38,6 +38,8 @@ class _State(threading.local):
 
 
 _SENDING, _state = _Sending(), _State()
+_listeners: list[object] = []
+"""A function that is checked later may hold jaxprs with taps, which must then say nothing."""
 _send_p, _whole_p, _dy_p = map(Primitive, ["send_values", "send_whole", "note_dy"])
 
 
@@ -127,7 +129,11 @@ def sent_by_twins(pace: Pace | None = None) -> Iterator[None]:
         patched(jax.stages.Lowered, "compile", compile_),
         patched(jax.stages.Compiled, "__call__", call),
     ):
-        yield
+        _listeners.append(run)
+        try:
+            yield
+        finally:
+            _listeners.remove(run)
 
 
 def _without(value: Any, effects: Set[Any]) -> Any:
@@ -177,7 +183,8 @@ def _receiver(params: dict[str, Any]) -> Any:
 
 
 def _sent_now(*arrays: Tensor, **params: Any) -> list[Tensor]:
-    _receiver(params)(*(x if isinstance(x, jax.Array) else jax.device_put(x) for x in arrays))
+    if _listeners:
+        _receiver(params)(*(x if isinstance(x, jax.Array) else jax.device_put(x) for x in arrays))
     return []
 
 
@@ -187,6 +194,8 @@ def _sent_later(receive: Callable[..., None], *arrays: Tensor) -> list[Tensor]:
 
 
 def _lower_send(context: Any, *arrays: Any, **params: Any) -> Any:
+    if not _listeners:
+        return []
     if getattr(context.module_context.axis_context, "num_devices", 1) > 1:
         arrays = tuple(map(partial(_replicated, context), arrays, context.avals_in))
     return mlir.lower_fun(partial(_sent_later, _receiver(params)))(context, *arrays)
