@@ -465,6 +465,28 @@ def a_memory_bank_is_written():
     train(model := mlp(), loss, steps=3)
 
 
+@pair("solve")
+def a_fixed_point_is_differentiated_implicitly(wrong):
+    def loss(x):
+        with torch.no_grad():
+            z = torch.zeros_like(x)
+            for _ in range(12):
+                z = (model(z) / 2 + x).tanh()
+        z, again = (model(z) / 2 + x).tanh(), z.clone().requires_grad_()
+        y = (model(again) / 2 + x).tanh()
+
+        def solve(dz):
+            found = dz
+            for _ in range(1 if wrong else 12):
+                found = dz + torch.autograd.grad(y, again, found, retain_graph=True)[0]
+            return found
+
+        z.register_hook(solve)
+        return z.square().sum()
+
+    train(model := nn.Linear(6, 6), loss)
+
+
 @right
 def a_jacobian():
     model = mlp()

@@ -94,8 +94,10 @@ class Machine:
 
     def accumulate(self, view: View, adjoint: Tensor) -> None:
         """A branch that `where` drops gives 0 times infinity, which counts as 0."""
-        adjoint = adjoint.nan_to_num(0, inf, -inf)
-        if view.buffer not in self._adjoints and _is_laid_out_as(view, adjoint):
+        is_adopted = view.buffer not in self._adjoints and _is_laid_out_as(view, adjoint)
+        if is_adopted or adjoint.sum().isnan():
+            adjoint = adjoint.nan_to_num(0, inf, -inf)
+        if is_adopted and _is_laid_out_as(view, adjoint):
             self._adjoints[view.buffer] = adjoint.as_strided((view.buffer.size,), (1,))
         elif may_overlap(view.shape, view.strides):
             elements = view.of(torch.arange(view.buffer.size, device="cpu")).reshape(-1)

@@ -1,6 +1,8 @@
 """The hooks that show a stepper PyTorch's optimizers, threads, process groups and compiler."""
 
+import ctypes
 import inspect
+import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -229,6 +231,8 @@ class Steps:
         )
         thread.start()
         thread.join()
+        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None) if os.name == "posix" else None:
+            trim(0)  # glibc would keep gigabytes for a thread that has gone
 
     def _finish(self) -> None:
         stepper, recorder = self.stepper, self.recorder

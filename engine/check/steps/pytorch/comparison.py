@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from statistics import median_high
 
 import torch
 
@@ -119,10 +120,12 @@ class Comparison:
     def distance(self) -> float:
         return sum(gap.disagreement for gap in self._all if gap.is_wrong)
 
-    @property
-    def whole_rounding(self) -> float:
-        size = math.hypot(*(length(gap.formula) for gap in self.gaps.values()))
-        return ratio(math.hypot(*self.rounding.values()), size) if size else 0.0
+    @cached_property
+    def usual_factor(self) -> float | None:
+        """By which the script scaled most gradients before the optimizer got them."""
+        held = (x for x, gap in self.gaps.items() if x.is_held and gap.size and not x.is_edited)
+        factors = [x.factor for x in held if x.shipped is not None]
+        return median_high([x for x in factors if x] or factors) if factors else None
 
     def allow_for(self, nudged: "Comparison") -> None:
         """Forward and backward may have constants that were rounded apart, such as c and 1/c."""

@@ -15,12 +15,13 @@ from ...replay.tape import Stop
 from ..ledger import Blame, Judgement, Ledger
 from .blame import Culprit, Inspection
 from .collectives import joined
-from .comparison import Comparison, length
+from .comparison import Comparison, Gap, length
+from .differences import distance_from_whole
 from .graph import Graph
-from .record import Node, Step
+from .record import Node, Parameter, Step
 from .replay import Keeps, Reading
 from .replicas import Replicas
-from .verdict import MOST_ROUNDING, Findings, judgement_of, undecided
+from .verdict import MINOR, MOST_ROUNDING, Findings, judgement_of, undecided
 
 MOST_READINGS = 8
 MOST_TRIALS = 24, 4
@@ -65,8 +66,10 @@ class _Judge:
             if comparison.agrees or comparison.replay.foreign or not (better := self._reread(comparison)):
                 break
             comparison = better
-        if comparison.agrees and graph.step.number == 1:
+        if comparison.agrees and graph.step.number == 1 and not self.findings.is_implicit:
             self.findings.notes += self._sizes_of_stops(comparison)
+        if comparison.agrees:
+            self.findings.rounding = self._rounding_as_decided(comparison)
         return judgement_of(comparison, self.findings)
 
     def _words(self, nodes: Sequence[Node]) -> frozenset[Node]:
@@ -92,17 +95,18 @@ class _Judge:
         """Decisions are made anew if they can be, since forward and backward then make them alike."""
         for keeps in Keeps.NOTHING, Keeps.INDICES:
             with suppress(Unreplayable):
-                return self._with_least_rounding(self._compared(replace(reading, keeps=keeps)))
+                return self._compared(replace(reading, keeps=keeps))
         return self._compared(replace(reading, keeps=Keeps.ALL))
 
-    def _with_least_rounding(self, comparison: Comparison) -> Comparison:
+    def _rounding_as_decided(self, comparison: Comparison) -> dict[Parameter, float]:
         """An index that fell otherwise in float64 is no fault of the arithmetic."""
-        worst = max((x / (length(comparison.gaps[p].formula) or 1) for p, x in comparison.rounding.items() if comparison.gaps[p].typical > 1e-3 * comparison.largest), default=0.0)
-        if worst > MOST_ROUNDING:
+        floor = MINOR**2 * comparison.largest
+        major = {x: gap for x, gap in comparison.gaps.items() if gap.typical > floor}
+        worst = max((comparison.rounding[x] / gap.size for x, gap in major.items()), default=0.0)
+        if worst > (min(MOST_ROUNDING, 100 * self.graph.eps) if self.is_cheap else MOST_ROUNDING):
             with suppress(Unreplayable):
-                kept = self._compared(replace(comparison.reading, keeps=Keeps.ALL))
-                self.findings.rounding = kept.rounding
-        return comparison
+                return self._compared(replace(comparison.reading, keeps=Keeps.ALL)).rounding
+        return {}
 
     def _reread(self, comparison: Comparison) -> Comparison | None:
         """Under a reading that explains more. None if the mismatch stands."""
@@ -118,6 +122,8 @@ class _Judge:
             sites = ", ".join(sorted(place(*x.line) for x in reading.stops - opened.reading.stops))
             findings.notes.append(f"the gradient makes up for the stop-gradient at {sites}")
             return opened
+        if self._is_implicit(comparison):
+            return None
         culprit = self._stale(comparison) or inspection.culprit()
         call = culprit and culprit.call
         if call and call.definition and call.inputs:
@@ -129,6 +135,22 @@ class _Judge:
                 return self._trusting(reading, {call.definition})
         findings.blame, findings.is_confirmed = culprit and culprit.blame, True
         return None
+
+    def _is_implicit(self, comparison: Comparison) -> bool:
+        """If so, the formula becomes the truth, to within what was measured."""
+        reading, step = comparison.reading, self.graph.step
+        solvers = sorted(place(*stop.line) for stop in reading.stops if not stop.is_detach)
+        is_lost = any(not comparison.gaps[x].formula.any() for x in comparison.wrong)
+        if not solvers or reading.words or step.ranks > 1 or is_lost:
+            return False
+        distance = distance_from_whole(comparison)
+        if not distance < min(SOLVER, comparison.distance / 10):
+            return False
+        for parameter, gap in comparison.gaps.items():
+            comparison.gaps[parameter] = Gap(gap.formula, gap.formula, gap.slack, gap.share + distance)
+        self.findings.notes.append(f"the gradient is that of what runs under no_grad at {solvers[0]} too")
+        self.findings.is_implicit = True
+        return True
 
     def _trusting(self, reading: Reading, definitions: set[Definition]) -> Comparison:
         words = self._words([x for x in self.graph.nodes if x.definition in definitions])

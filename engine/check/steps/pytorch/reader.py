@@ -150,6 +150,13 @@ class Reader(Writer):
             self.forget(buffer)
         self.spent.clear()
 
+    @property
+    def has_living_graph(self) -> bool:
+        """Whether the script still holds anything on the tape but a number, such as its loss."""
+        self.sweep()
+        made = (self.tainted & self.shadows.known.keys()) - self.sources
+        return any(buffer.size > 1 for buffer in made)
+
     def sweep(self) -> None:
         for buffer in self.shadows.freed():
             self.forget(buffer)

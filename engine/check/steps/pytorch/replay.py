@@ -73,6 +73,9 @@ class Replay(Machine):
         self.run(entries)
         self.pulls = pulls
         self.pull_back()
+        # Callbacks refer to it, and a cycle would keep its tensors until the next collection.
+        self._on_tap.clear()
+        self._adjoints.clear()
 
     def total(self, flows: Sequence[Flow], slot: int) -> Tensor | None:
         found = [self.values_at[flow.tap] for flow in flows if flow.slot == slot]

@@ -29,6 +29,8 @@ from .record import Activation, Flow, Node, Receive, Send
 Run = Callable[[], Any]
 _OVERWRITERS = {aten.copy_, aten.fill_, aten.zero_, aten._foreach_copy_, aten._foreach_zero_}
 _VENDORS = "mkldnn", "cudnn", "miopen"
+_IDLE_OPS = 5000
+"""Under `no_grad` before a forward, this many may be a solver's. More are an evaluation."""
 _SWEEP = 2**24
 """Shadows of freed storages are dropped each time that this many more elements have been seen."""
 
@@ -43,6 +45,9 @@ class Scribe(Reader):
         self.has_sharding = self.has_older_nodes = self.is_transformed = False
         self.is_cut = False
         """Whether the tape began in the middle of a forward."""
+        self.idle_ops = 0
+        self.has_pending = False
+        """Whether a gradient is on its way to the optimizer."""
         self.draws: list[str] | None = None
         self.communicating: set[Definition] = set()
         self.activations: list[Activation] = []
@@ -52,7 +57,7 @@ class Scribe(Reader):
         """Before an op writes in place, between passes. A collective's op is None."""
         self.origin: tuple[Line, str] | None = None
         """The line and the module that a compiled graph's op came from."""
-        self._channels, self._swept = channels, 0
+        self.channels, self._swept = channels, 0
         self._recomputed: dict[Node, dict[Stop, bool]] = {}
 
     @contextmanager
@@ -177,6 +182,9 @@ class Scribe(Reader):
             return True
         is_active = moment.is_taping or self.is_live or moment.is_backward or self.is_distributed
         is_active |= moment.place.is_sharding
+        if not (is_active or self.has_pending or moment.call):
+            self.idle_ops += any(map(self.is_wanted, tensors))
+            is_active = self.idle_ops < _IDLE_OPS and self.shadows.elements < _SWEEP
         if moment.call:
             return self.is_live or moment.is_backward or self.is_distributed
         if not (moment.is_backward or moment.place.is_sharding or moment.is_transformed):
@@ -289,7 +297,7 @@ class Scribe(Reader):
             moment = self.look_around()
             if node := moment.call or moment.node:
                 self.communicating.update(x.definition for x in node.lineage if x.definition)
-            exchange = self._channels.count(op, args, kwargs)
+            exchange = self.channels.count(op, args, kwargs)
             # Weights that are made alike at the start are no part of a step.
             is_wanted = bool(exchange and (self.has_been_live or exchange.kind != "broadcast"))
             for channel, tensor in exchange.sends() if exchange and is_wanted else ():

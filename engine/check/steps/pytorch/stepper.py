@@ -45,7 +45,7 @@ class Stepper:
         self.optimizers = WeakSet[Any]()
         self.communicating: set[Definition] = set()
         self.rank, self.ranks = 0, 1
-        self.has_group = self.has_stepped = self.has_passed = False
+        self.has_stepped = self.has_passed = False
         self._pending: dict[int, Pending] = {}
         self._used: set[int] = set()
         """The leaves whose gradients an optimizer has used, and that have not been reset since."""
@@ -87,7 +87,6 @@ class Stepper:
             self.ledger.steps, self._is_new, self.has_passed, self.has_stepped = 0, False, False, False
             self.optimizers.clear()
             self.open()
-        self.has_group = True
         self.rank, self.ranks = torch.distributed.get_rank(), torch.distributed.get_world_size()
         if scribe := self.mode.scribe:
             scribe.is_distributed = self.ranks > 1
@@ -118,9 +117,9 @@ class Stepper:
         return old
 
     def _hold_all(self, scribe: Scribe) -> None:
-        """A shard is only ever read by the code that gathers it."""
+        """A shard is only ever read by the code that gathers it, and a solver under `no_grad`."""
         with scribe.guarded():
-            for parameter in self._held(self.optimizers) if self.has_group else ():
+            for parameter in self._held(self.optimizers):
                 scribe.hold(parameter)
 
     def _held(self, optimizers: Iterable[Any]) -> list[Tensor]:
@@ -270,7 +269,7 @@ class Stepper:
         if gradients is not None:
             self._judge_returned(scribe, backward, args, gradients)
             return
-        scribe.is_live = False
+        scribe.is_live, scribe.has_pending = False, True
         if self._steps_in_backward:
             self._before_update(self._steps_in_backward, is_over=True)
         elif not self.optimizers and self.ranks == 1:
@@ -346,6 +345,8 @@ class Stepper:
             self._used.update(x._cdata for x in held if x.grad is not None)
             with scribe.guarded():
                 scribe.retire(held)
+                if not (self._pending or scribe.has_living_graph):  # its copies can go
+                    self._start_tape(scribe.channels)
 
     def _before_update(self, optimizers: Sequence[Any], is_over: bool) -> None:
         scribe, held = self.mode.scribe, self._held(optimizers)
@@ -463,6 +464,7 @@ class Stepper:
             self.open()
             assert self.mode.scribe
             self._marks = self.mode.scribe.shadows.elements, len(self.mode.scribe.entries)
+            self.mode.scribe.idle_ops, self.mode.scribe.has_pending = 0, False
         else:
             self.close()
 

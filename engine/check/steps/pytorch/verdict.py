@@ -37,6 +37,7 @@ class Findings:
 
     blame: Blame | None = None
     is_confirmed: bool = False
+    is_implicit: bool = False
     surrogates: set[Definition] = field(default_factory=set)
     carriers: set[Definition] = field(default_factory=set)
     rounding: dict[Parameter, float] = field(default_factory=dict)
@@ -52,7 +53,9 @@ def undecided(step: Step, reason: str) -> Judgement:
 
 def judgement_of(comparison: Comparison, findings: Findings) -> Judgement:
     graph, step = comparison.graph, comparison.graph.step
-    rows = {x: _row(comparison, x, findings) for x in step.parameters}
+    rounding = {x: min(y, findings.rounding.get(x, y)) for x, y in comparison.rounding.items()}
+    whole = ratio(math.hypot(*rounding.values()), math.hypot(*(x.size for x in comparison.gaps.values())))
+    rows = {x: _row(comparison, x, rounding[x], whole) for x in step.parameters}
     notes, blame = [*step.notes, *findings.notes, *comparison.assumptions], None
     if findings.left_out:
         notes.append(f"not checked, as what is trusted has a hand in them: {listed(findings.left_out)}")
@@ -116,12 +119,11 @@ def _doubt(comparison: Comparison, findings: Findings) -> str:
     return ""
 
 
-def _row(comparison: Comparison, parameter: Parameter, findings: Findings) -> InputReport:
+def _row(comparison: Comparison, parameter: Parameter, rounding: float, whole: float) -> InputReport:
     gap, ranks = comparison.gaps[parameter], comparison.graph.step.ranks
     dtype = parameter.shipped.dtype if parameter.shipped is not None else torch.float32
     name = parameter.name + f" on rank {parameter.rank}" * (ranks > 1)
     row = InputReport(name, parameter.shape, str(dtype).removeprefix("torch."), Verdict.PASS)
-    rounding = min(comparison.rounding[parameter], findings.rounding.get(parameter, math.inf))
     if mistake := _mistake(comparison, parameter, gap, rounding):
         error = float((gap.formula - gap.true).abs().max()) if gap.true.numel() else 0.0
         return replace(row, verdict=Verdict.FAIL, reason=mistake, max_abs_error=error, max_rel_error=gap.disagreement)
@@ -132,7 +134,7 @@ def _row(comparison: Comparison, parameter: Parameter, findings: Findings) -> In
     row = replace(row, max_rel_error=share, rounding=share, resolution=Resolution(seen, seen, seen, formula))
     is_minor = gap.typical < MINOR * comparison.largest and comparison.graph.eps > 1e-6
     is_minor |= gap.typical < MINOR**2 * comparison.largest
-    limit = MOST_ROUNDING if comparison.whole_rounding > MOST_ROUNDING else SWAMPED
+    limit = MOST_ROUNDING if whole > MOST_ROUNDING else SWAMPED
     if not share <= limit and not is_minor:
         reason = f"the formula is right, but rounding puts the gradient {share:.0%} from it"
         return replace(row, verdict=Verdict.INCONCLUSIVE, reason=reason)
@@ -140,7 +142,6 @@ def _row(comparison: Comparison, parameter: Parameter, findings: Findings) -> In
 
 
 def _mistake(comparison: Comparison, parameter: Parameter, gap: Gap, rounding: float) -> str:
-    parameters = comparison.graph.step.parameters
     if parameter.is_stale:
         return "still holds the gradient that the optimizer's last step used"
     if not (math.isfinite(gap.error) and math.isfinite(rounding)):
@@ -158,14 +159,19 @@ def _mistake(comparison: Comparison, parameter: Parameter, gap: Gap, rounding: f
             due = "the others' factor" if comparison.graph.step.ranks > 1 else "the derivative"
             return f"is {factor:.6g} times {due}"
         return f"is off by {percent(gap.disagreement)}"
-    scaled = [x.factor for x in parameters if x.is_held and not x.is_edited and x.shipped is not None and x.shipped.any()]
-    if scaled and not any(scaled) and parameter.is_held and gap.size:
+    usual = comparison.usual_factor
+    if usual is None or not (parameter.is_held and gap.size) or parameter.is_edited:
+        return ""
+    if not usual:
         return "loses its gradient before the optimizer's step"
-    if comparison.graph.step.ranks > 1 and gap.size and parameter.is_held and not parameter.is_edited:
-        usual = sorted(scaled)[len(scaled) // 2] if scaled else 1.0
-        if parameter.factor and abs(parameter.factor - usual) > SAME_FACTOR * abs(usual):
-            return f"is scaled by {parameter.factor:.4g} before the optimizer's step, and others by {usual:.4g}"
+    if comparison.graph.step.ranks > 1 and parameter.factor and _is_unusual(comparison, parameter):
+        return f"is scaled by {parameter.factor:.4g} before the optimizer's step, and others by {usual:.4g}"
     return ""
+
+
+def _is_unusual(comparison: Comparison, parameter: Parameter) -> bool:
+    usual = comparison.usual_factor or 1.0
+    return abs(parameter.factor - usual) > SAME_FACTOR * abs(usual)
 
 
 def compilers_fault(replay: Replay, twin: Twin, accept: float = 0.0) -> Blame | None:
@@ -201,8 +207,7 @@ def _suspects(comparison: Comparison) -> list[str]:
 
 def _warnings(comparison: Comparison, rows: dict[Parameter, InputReport]) -> Iterator[str]:
     held = [x for x in rows if x.is_held and comparison.gaps[x].size]
-    usual = sorted(x.factor for x in held)[len(held) // 2] if held else 1.0
-    if edited := [x.name for x in held if x.is_edited or abs(x.factor - usual) > SAME_FACTOR * abs(usual)]:
+    if edited := [x.name for x in held if x.is_edited or _is_unusual(comparison, x)]:
         yield f"the script changes the gradient of {listed(edited)} before the optimizer's step, which is not checked"
     major = (x for x in rows if comparison.gaps[x].typical >= MINOR * comparison.largest)
     if coarse := [x.name for x in major if rows[x].verdict == Verdict.PASS and (rows[x].rounding or 0) > MOST_ROUNDING]:
