@@ -92,6 +92,7 @@ def are_working() -> bool:
     with ExitStack() as stack:
         watcher = _Watcher(recorder, lambda custom: definition if custom is trial else None)
         stack.enter_context(watcher.on_calls())
+        stack.enter_context(sent_by_twins())
         for owner, name in backward_entries(jax):
             stack.enter_context(patched_on_this_thread(owner, name, pull))
         x = jax.ShapeDtypeStruct((), np.float32)

@@ -39,7 +39,7 @@ class _State(threading.local):
 
 _SENDING, _state = _Sending(), _State()
 _listeners: list[object] = []
-"""A function that is checked later may hold jaxprs with taps, which must then say nothing."""
+"""What is checked later holds taps, which must then say nothing."""
 _send_p, _whole_p, _dy_p = map(Primitive, ["send_values", "send_whole", "note_dy"])
 
 
@@ -233,12 +233,13 @@ def _send_first(arrays: Sequence[Tensor], axes: Sequence[int | None], **params: 
 
 
 def _noted(tangent: Tensor, *_: Tensor, note: Callable[[], object]) -> Tensor:
-    note()
+    if _listeners:
+        note()
     return tangent
 
 
 def _transpose_dy(dy: Any, tangent: Any, *anchor: Any, note: Callable[[], object]) -> list[Any]:
-    if type(dy) is not ad.Zero:
+    if _listeners and type(dy) is not ad.Zero:
         note()
     return [dy if ad.is_undefined_primal(tangent) else None, *(None for _ in anchor)]
 
