@@ -12,7 +12,7 @@ from . import options
 
 PROBING = "max_calls", "max_seconds", "trace"
 
-verdict_options = options.stacked(
+tolerance_options = options.stacked(
     click.option(
         "--require",
         "resolution",
@@ -26,6 +26,9 @@ verdict_options = options.stacked(
         metavar="1e-2",
         help="A relative error that you know of and allow. No verdict needs it.",
     ),
+)
+verdict_options = options.stacked(
+    tolerance_options,
     click.option(
         "--waive",
         type=click.Choice(CONTRACTS),
@@ -34,7 +37,7 @@ verdict_options = options.stacked(
         help="Skip a contract, such as 'repeated backward'. Repeatable.",
     ),
 )
-function_options = options.stacked(
+derivative_options = options.stacked(
     click.option(
         "--seed", type=click.IntRange(0), default=0, metavar="N", help="Seed of the probes."
     ),
@@ -45,9 +48,11 @@ function_options = options.stacked(
         multiple=True,
         help="The derivative to check; by default, reverse, or what a script takes. Repeatable.",
     ),
-    click.option("--strict", is_flag=True, help="Fail on the contracts that only warn, too."),
-    verdict_options,
 )
+strict_option = click.option(
+    "--strict", is_flag=True, help="Fail on the contracts that only warn, too."
+)
+function_options = options.stacked(derivative_options, strict_option, verdict_options)
 
 
 def probing_options(callback: options.Callback) -> options.Callback:

@@ -1,9 +1,10 @@
 """paddle-gradcheck script, and judge"""
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -16,6 +17,7 @@ from ..engine.check.watch.watching import NOTHING
 from ..engine.io.files import require_writable_folder
 from . import options
 from .entry import Command
+from .gradcheck_options import probing_options
 from .gradcheck_output import PROGRAM, Output, as_argument, reporting
 from .script import CommandLine, Script, printing_to
 from .script_options import script_options, step_memory_option, verdict_options
@@ -69,6 +71,7 @@ Examples:
     help="Check only a call that --repro saved.",
 )
 @script_options
+@probing_options
 @reporting
 @options.common
 def script_command(
@@ -83,6 +86,7 @@ def script_command(
     repro: Path | None,
     replay: Path | None,
     settings: Settings,
+    probing: Mapping[str, Any],
     output: Output,
 ) -> int:
     """Run a script, and check that its parameters get the derivative of its loss.
@@ -97,9 +101,9 @@ def script_command(
         script = CommandLine.of(line)
     else:
         script = Script(module, True, words) if module else Script(words[0], False, words[1:])
-    settings = replace(settings, steps=steps, memory=memory, step_memory=step_memory)
-    folders = (str(path.absolute()) if path else "" for path in (repro, replay, records))
-    settings = replace(settings, **dict(zip(["repro", "replay", "records"], folders)))  # type: ignore[arg-type]
+    settings = replace(settings, steps=steps, memory=memory, step_memory=step_memory, **probing)
+    saved, kept, given = (str(path.absolute()) if path else "" for path in (repro, records, replay))
+    settings = replace(settings, repro=saved, records=kept, replay=given)
 
     with script.surroundings():
         watch = Watch(settings, terminal.status)

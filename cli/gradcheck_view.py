@@ -66,7 +66,7 @@ def show_checks(
         terminal.line("")
     if rest := troubled[len(explained) :]:
         for position in () if listed else rest[:_MAX_LISTED]:
-            terminal.show(_verdict(checks[position].verdict) + " " + _title(checks[position]))
+            terminal.show(verdict_text(checks[position].verdict) + " " + _title(checks[position]))
         terminal.show(text(f"--verbose explains the other {len(rest)} too", "dim"))
         terminal.line("")
 
@@ -94,7 +94,7 @@ def show_verdict(
     terminal.out.print(line, soft_wrap=True)
 
 
-def _verdict(verdict: str) -> Text:
+def verdict_text(verdict: str) -> Text:
     return text(verdict.upper() if verdict == Verdict.FAIL else verdict, _STYLES[verdict])
 
 
@@ -108,7 +108,7 @@ def _title(check: Check) -> Text:
 
 def _heading(check: Check) -> Text:
     place = text(f" at {check.place}" if check.place else "", "dim")
-    return _verdict(check.verdict) + " " + _title(check) + place
+    return verdict_text(check.verdict) + " " + _title(check) + place
 
 
 def _attribute(value: object) -> str:
@@ -169,7 +169,7 @@ def _rows(
                 f"{e:.1e}" if measured else "-" for e in (row.max_abs_error, row.max_rel_error)
             )
             figures = _shape(check, row), *errors, _resolution([row.resolution])
-            yield line(name(check, row), *figures, _verdict(row.verdict))
+            yield line(name(check, row), *figures, verdict_text(row.verdict))
             remarks = [
                 *_formula_and_rounding([row]),
                 *row.omissions(),
@@ -177,7 +177,7 @@ def _rows(
             ]
             yield from (_indented(text(remark, "dim"), 4) for remark in remarks)
         for contract in check.broken:
-            yield _indented(text(f"contract {contract.name!r}: ") + _verdict(Verdict.FAIL))
+            yield _indented(text(f"contract {contract.name!r}: ") + verdict_text(Verdict.FAIL))
         yield from (_indented(text(warning, "yellow")) for warning in check.warnings)
         yield from (_indented(text(note, "dim")) for note in check.notes)
 
@@ -190,7 +190,7 @@ def _functions(checks: Sequence[Check], remarks: bool) -> Iterator[Text]:
         resolution = _resolution([row.resolution for row in inputs])
         cells = map(text, [check.place or "-", check.name or "-", check.coverage])
         rows.append(
-            [text(check.type, "bold cyan"), *cells, _verdict(check.verdict), text(resolution)]
+            [text(check.type, "bold cyan"), *cells, verdict_text(check.verdict), text(resolution)]
         )
     widths = [max(cell.cell_len for cell in column) for column in zip(*rows)]
     for shown, row in zip([None, *checks], rows):
@@ -273,9 +273,9 @@ def _summary(checks: Sequence[Check]) -> Table:
         resolution = _resolution([row.resolution for row in rows])
         counts = Counter(check.verdict for check in group)
         if bad := [v for v in (Verdict.FAIL, Verdict.INCONCLUSIVE) if counts[v]]:
-            verdict = Text(", ").join(text(f"{counts[v]} ") + _verdict(v) for v in bad)
+            verdict = Text(", ").join(text(f"{counts[v]} ") + verdict_text(v) for v in bad)
         elif counts[Verdict.PASS]:
-            verdict = _verdict(Verdict.PASS)
+            verdict = verdict_text(Verdict.PASS)
         else:
             verdict = text(group[0].notes[0], "dim")
         error = f"{max(row.max_rel_error for row in rows):.1e}" if rows else "-"

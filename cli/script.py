@@ -106,7 +106,7 @@ class CommandLine:
     def run(self) -> str:
         words, environment = shlex.split(self.line), {**os.environ, "PATH": _path()}
         while _ASSIGNMENT.match(words[0]):
-            environment.update([words.pop(0).split("=", 1)])
+            name, _, environment[name] = words.pop(0).partition("=")
         words = [sys.executable] * (words[0].endswith(".py") and Path(words[0]).is_file()) + words
         with subprocess.Popen(words, env=environment) as process:
             try:

@@ -2,19 +2,18 @@
 
 import functools
 import tomllib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import click
 import msgspec
 
-from ..engine.check.options import ALL_MODES
-from ..engine.check.report import Mode
 from ..engine.check.steps.declarations import Declarations
 from ..engine.check.watch.settings import STEP_MEMORY, Settings
 from ..kernels.errors import InputError, located, require
 from . import options
+from .gradcheck_options import derivative_options, strict_option, tolerance_options
 
 TABLE = "paddle-gradcheck"
 
@@ -27,7 +26,7 @@ class _Project(msgspec.Struct, forbid_unknown_fields=True):
     reference: dict[str, str] = {}
 
 
-def _globs(flag: str, metavar: str, text: str) -> Any:
+def _globs(flag: str, metavar: str, text: str) -> Callable[[options.Callback], options.Callback]:
     return click.option(flag, multiple=True, metavar=metavar, help=f"{text} Repeatable.")
 
 
@@ -37,20 +36,8 @@ def verdict_options(callback: options.Callback) -> options.Callback:
     @_globs("--only", "GLOB", "Functions to check.")
     @_globs("--skip", "GLOB", "Functions to leave out.")
     @_globs("--surrogate", "GLOB", "Functions or hooks that are not meant to give a derivative.")
-    @click.option(
-        "--require",
-        "resolution",
-        type=click.FloatRange(0, min_open=True),
-        metavar="1e-3",
-        help="A pass that could not have seen this relative error, in norm, is inconclusive.",
-    )
-    @click.option(
-        "--accept",
-        type=click.FloatRange(0, 1, max_open=True),
-        metavar="1e-2",
-        help="A relative error that you know of and allow. No verdict needs it.",
-    )
-    @click.option("--strict", is_flag=True, help="Fail on what only warns of a function, too.")
+    @tolerance_options
+    @strict_option
     @functools.wraps(callback)
     def with_settings(
         *args: Any,
@@ -99,16 +86,7 @@ step_memory_option = click.option(
 script_options = options.stacked(
     _globs("--reference", "GLOB=MODULE:FUNCTION", "A plain function that others must agree with."),
     _globs("--waive", "[GLOB=]CONTRACT", "Skip a contract, such as 'repeated backward'."),
-    click.option(
-        "--mode",
-        "modes",
-        type=click.Choice([*map(str, Mode), ALL_MODES]),
-        multiple=True,
-        help="The derivative to check; by default, those that the script takes. Repeatable.",
-    ),
-    click.option(
-        "--seed", type=click.IntRange(0), default=0, metavar="N", help="Seed of the probes."
-    ),
+    derivative_options,
     verdict_options,
 )
 

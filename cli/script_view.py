@@ -11,7 +11,7 @@ from ..engine.check.report import Verdict
 from ..engine.check.steps.ledger import Judgement
 from ..engine.check.watch.conclusion import Results
 from .gradcheck_output import Output
-from .gradcheck_view import _verdict
+from .gradcheck_view import verdict_text
 from .terminal import text
 
 MOST_PARAMETERS = 8
@@ -37,7 +37,9 @@ def _lines(results: Results, verbose: bool) -> Iterator[Text]:
     failed = next((x for x in judgements if x.report.verdict == Verdict.FAIL), None)
     if failed:
         place = f" at {failed.place}" * bool(failed.place)
-        yield _verdict(Verdict.FAIL) + text(f" step {failed.number}{place}: {failed.report.reason}")
+        yield verdict_text(Verdict.FAIL) + text(
+            f" step {failed.number}{place}: {failed.report.reason}"
+        )
         yield text("")
     groups: dict[tuple[str, Verdict], list[Judgement]] = defaultdict(list)
     for judgement in judgements:
@@ -49,7 +51,7 @@ def _lines(results: Results, verbose: bool) -> Iterator[Text]:
         numbers = ", ".join(dict.fromkeys(str(x.number) for x in group))
         count = max(len(x.report.inputs) for x in group)
         cells = f"{numbers} of {results.steps:,}", place or "-", f"{count:,}" if count else "-"
-        rows.append([*map(text, cells), _verdict(verdict), text(_resolution(group))])
+        rows.append([*map(text, cells), verdict_text(verdict), text(_resolution(group))])
     widths = [max(cell.cell_len for cell in column) for column in zip(*rows)]
     for row, group in zip(rows, [[], *groups.values()]) if groups else ():
         line = Text("  ").join(x + " " * (width - x.cell_len) for x, width in zip(row, widths))

@@ -47,12 +47,12 @@ def joined(arrays: Sequence[Array]) -> Array | None:
 
 def return_freed_memory(after: Sequence[Array | None]) -> None:
     """After work on large arrays. glibc keeps freed memory in holes that the next may not fit."""
-    is_large = sum(x.nbytes for x in after if isinstance(x, np.ndarray)) >= _LEAST_BYTES_TO_TRIM
-    if (
-        is_large
-        and os.name == "posix"
-        and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None))
-    ):
+    if sum(x.nbytes for x in after if isinstance(x, np.ndarray)) >= _LEAST_BYTES_TO_TRIM:
+        trim_heap()
+
+
+def trim_heap() -> None:
+    if os.name == "posix" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
 
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 from ....kernels.arrays import Array, is_finite, module_of
 from ....kernels.declaration import GRAD
 from ....kernels.errors import InputError, UserCodeError
+from ....kernels.registry import standard_name
 from ...graph.descriptions import create_op
 from ...graph.names import Names
 from ...graph.net import NetOp
@@ -105,7 +106,14 @@ def with_soft_masks(network: Network, values: Mapping[str, Array]) -> Network | 
         ]
         soft = {name: names.fresh(f"{name}@SOFT") for name in masks}
         clips = (
-            create_op({"type": "clip", "inputs": [k], "outputs": [v], "attrs": {"min": _SOFTENED}})
+            create_op(
+                {
+                    "type": standard_name("clip"),
+                    "inputs": [k],
+                    "outputs": [v],
+                    "attrs": {"min": _SOFTENED},
+                }
+            )
             for k, v in soft.items()
         )
         return NetOp([*clips, op.renamed(lambda name: soft.get(name, name), str)]).seal()

@@ -5,6 +5,7 @@ from typing import Any
 
 from ....kernels.declaration import Composite, Operator
 from ....kernels.errors import located, require
+from ....kernels.registry import name_of
 from ....kernels.samples import Sample, as_variable
 from ....kernels.variable import Variable
 from ...graph.descriptions import create_op
@@ -50,7 +51,12 @@ def one_op_network(
 
     def build(counts: Mapping[str, int]) -> Network:
         outputs = {slot: names(slot, count) for slot, count in counts.items()}
-        entry = {"type": declared.type, "inputs": slots, "outputs": outputs, "attrs": dict(attrs)}
+        entry = {
+            "type": name_of(declared),
+            "inputs": slots,
+            "outputs": outputs,
+            "attrs": dict(attrs),
+        }
         return Network(declared.type, variables, NetOp([create_op(entry)]).seal())
 
     slots = {slot: names(slot, len(entries)) for slot, entries in inputs.items()}

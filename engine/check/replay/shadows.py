@@ -77,7 +77,7 @@ class Shadows:
         del self._buffers[self._keys.pop(buffer)], self.known[buffer]
 
     def freed(self) -> list[Buffer]:
-        return [buffer for buffer, storage in self._buffers.values() if storage.expired()]
+        return [buffer for buffer, storage in list(self._buffers.values()) if storage.expired()]
 
 
 def is_dense(tensor: Tensor) -> bool:

@@ -12,7 +12,7 @@ from typing import Any
 
 from ....kernels.errors import InputError, located
 from ...io.files import replacing
-from .. import definitions, findings, report
+from .. import definitions, findings, log, report
 from ..definitions import Definition
 from ..findings import Check
 from ..patching import held
@@ -29,7 +29,7 @@ VARIABLE = "PADDLE_GRADCHECK_CHILDREN"
 """It tells `startup/sitecustomize.py` the folder."""
 _STARTUP = str(Path(__file__).with_name("startup"))
 _SETTINGS = "settings.json"
-_KINDS = conclusion, declarations, definitions, findings, ledger, report, settings
+_KINDS = conclusion, declarations, definitions, findings, ledger, log, report, settings
 
 
 @contextmanager

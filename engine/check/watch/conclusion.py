@@ -1,4 +1,4 @@
-"""One verdict from the checks of steps and of functions. Where a step has a say, it is the step's."""
+"""One verdict from the checks of steps and of functions, in which a step has the last word."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence

@@ -4,6 +4,7 @@ The ranks agree on it through their store, which is no collective and waits for 
 """
 
 import os
+import re
 import signal
 import time
 from collections import defaultdict
@@ -21,6 +22,7 @@ from .pickling import pickled
 
 PATIENCE = 300.0
 """Seconds to wait for a rank that is still at work, once this process's script has ended."""
+_NAME = re.compile(r"step-(\d+)-rank-(\d+)-of-(\d+)-(\d+)\.(?:pt|txt)")
 _KEY = "paddle-gradcheck/job"
 
 
@@ -84,9 +86,10 @@ def release(folder: Path, home: Path, keeps: bool) -> None:
 def steps_in(folder: Path) -> Iterator[tuple[int, list[Path] | str]]:
     """Each step's number, with a file for each rank or else what is missing."""
     found: dict[tuple[int, int, int], dict[int, Path]] = defaultdict(dict)
-    for file in folder.glob("step-*-rank-*-of-*-*.*"):
-        _, number, _, rank, _, ranks, part = file.stem.split("-")
-        found[int(number), int(part), int(ranks)][int(rank)] = file
+    for file in folder.glob("step-*"):
+        if name := _NAME.fullmatch(file.name):
+            number, rank, ranks, part = map(int, name.groups())
+            found[number, part, ranks][rank] = file
     for (number, _, ranks), files in sorted(found.items()):
         if problems := [x for x in files.values() if x.suffix == ".txt"]:
             yield number, f"its record could not be saved: {problems[0].read_text('utf-8')}"

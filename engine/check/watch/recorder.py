@@ -20,7 +20,7 @@ from .traits import Need, Trait, extremes_of, inward_traits, outward_traits
 
 
 class Stop(SystemExit):
-    """Ends the watched code, past its own `except Exception`. A child process ends with status 0."""
+    """Ends the watched code, past its own `except Exception`. A child then exits with 0."""
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""Judging records after their runs: those of several machines together, or two runs' side by side."""
+"""Judging records after their runs: several machines' together, or two runs' side by side."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path

@@ -45,8 +45,8 @@ class Watch:
             settings.declarations, settings.steps, settings.memory, is_enough, ledger
         )
         self.recorder.on_group, self.recorder.on_backward = self._join, self._on_backward
-        self._stack, self._job, self._has_begun = ExitStack(), None, False
-        self._job: jobs.Job | None
+        self._stack, self._has_begun = ExitStack(), False
+        self._job: jobs.Job | None = None
 
     @contextmanager
     def recording(self) -> Iterator[None]:

@@ -28,6 +28,9 @@ class Settings:
     """By default, those that the watched code takes."""
     strict: bool = False
     waive: Sequence[str] = ()
+    max_calls: int | None = None
+    max_seconds: float | None = None
+    trace: bool = False
     repro: str = ""
     """A folder for failing calls."""
     replay: str = ""
@@ -53,6 +56,9 @@ class Settings:
             modes=self.modes or Mode.REVERSE,
             strict=self.strict,
             waive=self.waive,
+            max_calls=self.max_calls,
+            max_seconds=self.max_seconds,
+            trace=self.trace,
         )
 
     @property

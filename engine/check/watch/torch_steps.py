@@ -2,7 +2,6 @@
 
 import ctypes
 import inspect
-import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -19,6 +18,7 @@ from torch.optim.optimizer import (
 from torch.utils._pytree import tree_leaves
 
 from ..definitions import Definition
+from ..numeric.blocks import trim_heap
 from ..patching import once_imported, patched
 from ..replay import kernels
 from ..steps.ledger import Ledger
@@ -113,6 +113,7 @@ class Steps:
     def _before_step(self, optimizer: Any, args: Any, kwargs: Any) -> Any:
         """With a closure, the backward is yet to come."""
         self._depth += 1
+        self.stepper.stepped.add(optimizer)
         if self._depth > 1:  # one optimizer wraps another
             return None
         self.stepper.optimizers.add(optimizer)
@@ -121,7 +122,7 @@ class Steps:
             unobserved(self.stepper.before_step, optimizer)
             self.stepper.mode.local.is_paused = True
             return None
-        self.stepper.mode.local.is_paused, calls = True, []
+        self.stepper.mode.local.is_paused, calls = True, list[None]()
 
         def watched(*given: Any) -> Any:
             calls.append(None)
@@ -163,7 +164,7 @@ class Steps:
         """A fork records nothing until it shows that it trains, as a data loader's never does."""
         optimizers = self.stepper.optimizers
         self.stepper.close()
-        self.stepper.__init__(self.ledger, self._deliver, self.stepper.mode)  # type: ignore[misc]
+        self.stepper = Stepper(self.ledger, self._deliver, self.stepper.mode)
         self.stepper.optimizers, self._is_forked, self._depth = optimizers, True, 0
 
     def _wake(self) -> None:
@@ -226,13 +227,26 @@ class Steps:
             self.ledger.export(step)
             return
         self.ledger.on_progress(f"checking step {step.number}")
-        thread = _Judging(
-            target=lambda: self.ledger.add(judge([step], self.ledger, is_cheap)), daemon=True
-        )
+        done = threading.Event()
+
+        def check() -> None:
+            try:
+                self.ledger.add(judge([step], self.ledger, is_cheap))
+            finally:
+                done.set()
+
+        thread = _Judging(target=check, daemon=True)
         thread.start()
-        thread.join()
-        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None) if os.name == "posix" else None:
-            trim(0)  # glibc would keep gigabytes for a thread that has gone
+        try:
+            thread.join()
+        except KeyboardInterrupt:
+            identity = ctypes.c_ulong(thread.ident or 0)
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(identity, ctypes.py_object(SystemExit))
+            raise
+        finally:
+            done.wait()
+        if not is_cheap:
+            trim_heap()  # glibc would keep gigabytes for a thread that has gone
 
     def _finish(self) -> None:
         stepper, recorder = self.stepper, self.recorder

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 
 from ..findings import Check
 from ..options import Names, UserFunction, listed
@@ -69,8 +70,11 @@ def watch(
     modes: Names = (),
     strict: bool = False,
     waive: Names = (),
+    max_calls: int | None = None,
+    max_seconds: float | None = None,
+    trace: bool = False,
 ) -> Iterator[WatchReport]:
-    """Check the block's training steps and hand-written derivatives. The report is filled as it ends.
+    """Check the block's steps and hand-written derivatives. The report is filled as it ends.
 
     only, skip: globs for the names of the functions to check, and to leave out.
     surrogates: globs for those whose backward is not meant to be a derivative.
@@ -99,6 +103,7 @@ def watch(
         strict,
         waived,
     )
+    settings = replace(settings, max_calls=max_calls, max_seconds=max_seconds, trace=trace)
     watcher, report = Watch(settings), WatchReport()
     try:
         with watcher.recording():

@@ -66,6 +66,7 @@ class Inspection:
         scopes = [self.graph.scopes[entry] for entry in consumers]
         calls = [x for scope in scopes if scope.node for x in scope.node.lineage if x.is_call]
         calls += (x for x in self.calls if any(y.view.buffer is tap.view.buffer for y in x.inputs.values()))
+        calls += self.calls if self.graph.step.is_transformed else ()  # whose other nodes are hidden
         nested = [x for x in self.calls if any(outer in calls for outer in x.lineage)]
         wrong = [x for x in nested if self._is_wrong(x)]
         innermost = [x for x in wrong if not any(x in list(y.lineage)[1:] for y in wrong)]
@@ -126,9 +127,14 @@ class Inspection:
                 assert self.replay
                 if (gap := comparison.gap_of(self.replay, node, slot)) and gap.is_wrong:
                     found.append((tap, node.hooks))
-        last = lambda pair: max(map(graph.positions.get, [pair[0], *self._consumers(pair[0])]))  # type: ignore[type-var]  # noqa: E731
-        nodes = [pair for pair in found if pair[0].view.buffer not in graph.sources]
-        return max(nodes, key=lambda x: graph.positions[x[0]]) if nodes else max(found, key=last, default=None)
+
+        def lateness(pair: tuple[Tap, list[Definition]]) -> tuple[bool, int]:
+            """A parameter is as late as its last use, and comes after every node."""
+            if pair[0].view.buffer not in graph.sources:
+                return True, graph.positions[pair[0]]
+            return False, max(graph.positions[x] for x in (pair[0], *self._consumers(pair[0])))
+
+        return max(found, key=lateness, default=None)
 
     def _consumers(self, tap: Tap) -> list[Entry]:
         graph = self.graph

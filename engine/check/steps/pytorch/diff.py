@@ -207,7 +207,8 @@ class _Diff:
                 row = InputReport(row.name, row.shape, row.dtype, Verdict.INCONCLUSIVE, "rounding would hide any difference")
             elif size > 100 * floor:
                 share = (allowed + error) / size
-                resolution = Resolution(*[share + rounding] * 3, share)
+                seen_in = share + rounding
+                resolution = Resolution(seen_in, seen_in, seen_in, share)
                 row = InputReport(row.name, row.shape, row.dtype, Verdict.PASS, resolution=resolution, rounding=rounding)
             rows.append(row)
         return rows, factors

@@ -186,7 +186,8 @@ class Graph:
     def eps(self) -> float:
         """Of the coarsest type on the tape."""
         dtypes = {buffer.dtype for buffer in (*self.writers, *self.readers)}
-        return max(torch.finfo(x).eps for x in (torch.float64, *dtypes) if x.is_floating_point)
+        floats = (x for x in (torch.float64, *dtypes) if x.is_floating_point)
+        return max(float(torch.finfo(x).eps) for x in floats)
 
 
 def _read_for_values(entry: Entry) -> list[View]:

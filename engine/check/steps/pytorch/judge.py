@@ -133,7 +133,7 @@ class _Judge:
             is_solver = call.branches and inspection.disagreement_of(call) < SOLVER
             if is_solver or not inspection.is_confirmed(call):
                 return self._trusting(reading, {call.definition})
-        findings.blame, findings.is_confirmed = culprit and culprit.blame, True
+        findings.blame, findings.is_confirmed = culprit.blame if culprit else None, True
         return None
 
     def _is_implicit(self, comparison: Comparison) -> bool:

@@ -231,7 +231,7 @@ class Reader(Writer):
         if tensor.requires_grad:
             self._tracked.add(view.buffer)
         tag = self._tag_of(tensor)
-        if tag and tag.alias in self._aliases.get(view.buffer, ()) and not is_own:
+        if tag and tag.alias and tag.alias in self._aliases.get(view.buffer, ()) and not is_own:
             return replace(view, buffer=tag.alias, stop=self._stop_of(tensor, view.buffer, tag))
         return replace(view, stop=self._stop_of(tensor, view.buffer, tag))
 
@@ -248,31 +248,15 @@ class Reader(Writer):
     def stand_in(self, leaf: Tensor, tensor: Tensor) -> None:
         """The leaf is one for autograd alone."""
         tag = self._tag_of(tensor)
-        self._tags[leaf._cdata] = _Tag(address_of(leaf), None, tag and tag.alias, is_stand_in=True)
+        self._tags[leaf._cdata] = _Tag(address_of(leaf), None, tag.alias if tag else None, is_stand_in=True)
 
     def track(self, view: View) -> None:
         """A tensor on this buffer that needs no gradient is cut off from it."""
         self._tracked.add(view.buffer)
 
     def on_results(self, op: Any, argument: Tensor | None, results: list[Tensor]) -> None:
-        """Views inherit their tags, and a `detach` adds a stop."""
-        moment, tag = self.local.moment, None
-        if argument is not None and is_dense(argument):
-            returned = self._returned.pop(argument._cdata, None)
-            tag = returned or self._tag_of(argument)
-            is_cut = tag and tag.stop and not argument.requires_grad
-            if argument.requires_grad and tag and not returned:
-                tag = replace(tag, stop=None)
-            if op.overloadpacket in (aten.detach, aten.detach_) and not is_cut:
-                stop = Stop(moment.place.line, is_inner=bool(moment.call))
-                is_users = not (moment.place.is_sharding or (moment.is_backward and moment.node))
-                is_users |= bool(moment.is_backward and moment.place.code)
-                is_real = is_users and (argument.requires_grad or self.is_wanted(argument))
-                tag = _Tag(address_of(argument), stop if is_real else None, tag and tag.alias)
-                tag = replace(tag, is_transformed=moment.is_transformed)
-            elif argument.requires_grad and not (moment.is_taping or moment.call or returned):
-                stop = None if moment.place.is_sharding else Stop(moment.place.line, False)
-                tag = _Tag(address_of(argument), stop, tag and tag.alias)
+        """Views inherit their tags, and other results lose any that their address had."""
+        tag = self._passed_on(op, argument) if argument is not None and is_dense(argument) else None
         for result in filter(is_dense, results):
             if result is argument and op is not aten.detach_.default:
                 continue
@@ -280,6 +264,24 @@ class Reader(Writer):
                 self._tags[result._cdata] = tag
             else:
                 self._tags.pop(result._cdata, None)
+
+    def _passed_on(self, op: Any, argument: Tensor) -> _Tag | None:
+        """The tag of a view. A `detach` adds a stop, and so does `no_grad`."""
+        moment, here = self.local.moment, self.local.moment.place
+        if returned := self._returned.pop(argument._cdata, None):
+            return returned
+        tag = self._tag_of(argument)
+        if tag and tag.stop and not argument.requires_grad:
+            return tag
+        bare = replace(tag, stop=None) if tag else _Tag(address_of(argument))
+        if op.overloadpacket in (aten.detach, aten.detach_):
+            is_users = bool(here.code) if moment.is_backward else not here.is_sharding
+            is_real = is_users and (argument.requires_grad or self.is_wanted(argument))
+            stop = Stop(here.line, is_inner=bool(moment.call)) if is_real else None
+            return _Tag(bare.storage, stop, bare.alias, is_transformed=moment.is_transformed)
+        if argument.requires_grad and not (moment.is_taping or moment.call or here.is_sharding):
+            return replace(bare, stop=Stop(here.line, False))
+        return bare if tag else None
 
     def cut_off(self, tensor: Tensor) -> None:
         """A detached tensor is about to get a gradient by a write, and its past must get none."""

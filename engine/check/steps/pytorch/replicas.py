@@ -42,7 +42,7 @@ class Replicas:
         """The common factor, what was assumed, and each one's formula beside what it is due."""
         if self.graph.step.ranks == 1:
             return 1.0, [], {x: (formulas[x], own[x]) for x in formulas}
-        pairs, assumed = {}, {"replicas": list[str](), "shards": list[str]()}
+        pairs, assumed = dict[Parameter, Pair](), {"replicas": list[str](), "shards": list[str]()}
         for whole in self.groups:
             groups = [whole]
             if _is_uniform(whole[0]) and len(alike := _by_gradient(formulas, whole)) > 1:

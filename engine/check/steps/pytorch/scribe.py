@@ -77,14 +77,13 @@ class Scribe(Reader):
             here = replace(here, line=self.origin[0], module=self.origin[1] or here.module, code=None)
         running = torch._C._current_autograd_node() if self.backward else None
         is_backward = bool(self.backward) and torch._C._current_graph_task_id() >= 0
-        transform = torch._C._autograd._saved_tensors_hooks_get_disabled_error_message() or ""
         local.moment = Moment(
             here,
             torch.is_grad_enabled() if is_taping is None else is_taping,
             local.calls[-1] if local.calls else None,
             running and self.node_of(running),
             is_backward,
-            "torch.func" in transform,
+            _is_transformed(),
         )
         self.has_sharding |= here.is_sharding
         if local.moment.is_taping or local.calls or is_backward:
@@ -97,17 +96,28 @@ class Scribe(Reader):
 
     def on_op(self, op: Any, args: Any, kwargs: Any, run: Run) -> Any:
         tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
-        enter = None
+        enter, is_idle = None, False
         with self.guarded():
-            enter = self._before(op, args, kwargs, tensors)
+            is_idle = self.is_idle(tensors)
+            enter = None if is_idle else self._before(op, args, kwargs, tensors)
         result = run()
         with self.guarded():
             results = [y for y in tree_leaves(result) if isinstance(y, torch.Tensor)]
-            self.on_results(op, tensors[0] if tensors else None, results)
+            self.on_results(op, tensors[0] if tensors and not is_idle else None, results)
+            if is_idle:
+                return result
             if enter:
                 enter(result)
             self._after(op, args, kwargs, results)
         return result
+
+    def is_idle(self, tensors: Sequence[Tensor]) -> bool:
+        """Whether an op has nothing to do with a step, as those that prepare the data have not."""
+        if self.is_live or self.backward or self.local.calls or self.draws is not None:
+            return False
+        if self.is_distributed or any(x.requires_grad or not is_dense(x) for x in tensors) or _is_transformed():
+            return False
+        return not any(self.is_wanted(x) or self.shadows.find(x) for x in tensors)
 
     def on_wrappers(self, args: Any, kwargs: Any) -> None:
         """A subclass is about to turn an op into ops on its parts, which autograd never sees."""
@@ -196,8 +206,8 @@ class Scribe(Reader):
     def _after(self, op: Any, args: Any, kwargs: Any, results: list[Tensor]) -> None:
         moment = self.local.moment
         if op.overloadpacket in BLANKS and is_dense(results[0]):
-            is_suspect = self.is_live or moment.is_backward or moment.call
-            is_suspect = is_suspect or (args and isinstance(args[0], torch.Tensor) and self.is_wanted(args[0]))
+            is_modelled = any(self.is_wanted(x) for x in args[:1] if isinstance(x, torch.Tensor))
+            is_suspect = self.is_live or moment.is_backward or moment.call or is_modelled
             line = moment.place.line if is_suspect and is_inexact(results[0]) else None
             self.blanks[address_of(results[0])] = StorageWeakRef(results[0].untyped_storage()), line
         if node := self._hand_written(moment):
@@ -301,7 +311,7 @@ class Scribe(Reader):
             # Weights that are made alike at the start are no part of a step.
             is_wanted = bool(exchange and (self.has_been_live or exchange.kind != "broadcast"))
             for channel, tensor in exchange.sends() if exchange and is_wanted else ():
-                if is_inexact(tensor):
+                if exchange and is_inexact(tensor):
                     self.add(Send(channel, self._sent(tensor, exchange.operands[1])))
             if exchange and exchange.operands[0] is not None:  # before it starts to write them
                 self._await(exchange, None, is_wanted)
@@ -444,6 +454,11 @@ class Scribe(Reader):
         found = ((slot, local_of(x)) for slot, x in gradients.items() if x is not None)
         dense = [(slot, x) for slot, x in found if is_dense(x)]
         return [Flow(slot, self.tap(self.read(x)), self.backward or 0) for slot, x in dense]
+
+
+def _is_transformed() -> bool:
+    """A mode sees nothing else of `torch.func.grad` than that it turns these hooks off."""
+    return torch._C._autograd._saved_tensors_hooks_get_disabled_error_message() is not None
 
 
 def _name(op: Any) -> str:

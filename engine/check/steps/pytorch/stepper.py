@@ -35,6 +35,8 @@ OP = 256
 MOST_ENTRIES = 400_000
 MOST_GRADS = 4
 """Calls of `autograd.grad` that are judged in one step."""
+MOST_EXTRA_STEPS = 12
+"""That are checked out of turn, for parameters that no step has covered yet."""
 _ACCUMULATOR = torch._C._functions.AccumulateGrad
 
 
@@ -42,7 +44,13 @@ class Stepper:
     def __init__(self, ledger: Ledger, deliver: Callable[[Step, bool], None], mode: Mode | None = None) -> None:
         """`deliver` takes a step, and whether it is cheap to replay."""
         self.ledger, self._deliver, self.mode = ledger, deliver, mode or Mode()
-        self.optimizers = WeakSet[Any]()
+        self.optimizers, self.stepped = WeakSet[Any](), WeakSet[Any]()
+        self._judged: set[int] = set()
+        self._unjudged: set[int] = set()
+        """The parameters that were updated, and that no checked step has covered."""
+        self._extra_steps = 0
+        self._has_returned = False
+        """Whether `autograd.grad` has been called, whose results a script may hand on itself."""
         self.communicating: set[Definition] = set()
         self.rank, self.ranks = 0, 1
         self.has_stepped = self.has_passed = False
@@ -179,6 +187,10 @@ class Stepper:
         backward = unobserved(self._begin, scribe, args, accumulates, handles)
         try:
             result = run(*args, **kwargs)
+        except BaseException:  # what it left is part of no derivative
+            self._pending.clear()
+            self.mode.local.is_paused = False
+            raise
         finally:
             scribe.backward = None
             for handle in handles:
@@ -277,7 +289,7 @@ class Stepper:
 
     def _judge_returned(self, scribe: Scribe, backward: Backward, args: Any, gradients: Any) -> None:
         """Those of `autograd.grad`, which no optimizer takes."""
-        self._grads += 1
+        self._grads, self._has_returned = self._grads + 1, True
         if self._grads > MOST_GRADS or (self.is_exported and self.optimizers and self.ranks > 1):
             return
         parameters = []
@@ -339,14 +351,22 @@ class Stepper:
         self.has_stepped = True
         if self._steps_in_backward:
             return
-        self._count_step()
+        held = self._held([optimizer])
+        missed = {x._cdata for x in held if x.grad is not None} - self._judged
+        is_news = not missed <= self._unjudged and self.ranks == 1 and not self._has_returned
+        self._unjudged |= missed
+        self._count_step(is_news or self._awaits_an_optimizer())
         if scribe := self.mode.scribe:
-            held = self._held([optimizer])
             self._used.update(x._cdata for x in held if x.grad is not None)
             with scribe.guarded():
                 scribe.retire(held)
                 if not (self._pending or scribe.has_living_graph):  # its copies can go
                     self._start_tape(scribe.channels)
+
+    def _awaits_an_optimizer(self) -> bool:
+        """One that has yet to take a step, as a generator's does while its critic takes five."""
+        waiting = [each for each in self.optimizers if each not in self.stepped]
+        return any(x._cdata not in self._judged for x in self._held(waiting))
 
     def _before_update(self, optimizers: Sequence[Any], is_over: bool) -> None:
         scribe, held = self.mode.scribe, self._held(optimizers)
@@ -402,6 +422,8 @@ class Stepper:
                         pending.take(scribe)
             self._judge(list(self._pending.values()), {})
         self.ledger.steps += self._is_new
+        if (count := len(self._unjudged - self._judged)) and not (self.ledger.has_failed or self._has_returned):
+            self.ledger.warn(f"{count} of the parameters that were updated are in no step that was checked")
         if self.optimizers and self.has_passed and not (self.has_stepped or is_cut_short):
             self.ledger.warn("no optimizer ever takes a step, so the gradients go unused")
         self.close()
@@ -425,6 +447,8 @@ class Stepper:
                     if self.is_exported:
                         pending.keep_values()
                     parameters.append(pending.as_parameter(scribe, holders.get(pending)))
+                    if pending.gradient:
+                        self._judged.update(x._cdata for x in (pending.leaf, holders.get(pending, pending.leaf)))
         for pending in [*chosen, *(others if self.ranks == 1 else self._pending.copy().values())]:
             if self.ranks == 1 or pending in chosen or pending.leaf._cdata not in held:
                 self._pending.pop(pending.leaf._cdata, None)
@@ -449,7 +473,7 @@ class Stepper:
         scribe.sweep()
         self._deliver(step, size < CHEAP)
 
-    def _count_step(self) -> None:
+    def _count_step(self, is_news: bool = False) -> None:
         """Every rank must choose the same steps, whatever the size of its own."""
         if not self._is_new:
             return
@@ -457,7 +481,10 @@ class Stepper:
             return  # its passes make one step, which ends with the script
         self.ledger.steps, self._is_new, self._grads = self.ledger.steps + 1, False, 0
         size = math.inf if self.ranks > 1 else self._size
-        is_wanted = is_due(self.ledger.steps + 1, size) and not self.ledger.has_failed
+        is_wanted = is_due(self.ledger.steps + 1, size)
+        if is_news and not is_wanted and self._extra_steps < MOST_EXTRA_STEPS:
+            is_wanted, self._extra_steps = True, self._extra_steps + 1
+        is_wanted &= not self.ledger.has_failed
         if self.ledger.is_for_comparing or is_wanted:
             if (scribe := self.mode.scribe) and scribe.problem:
                 self._end_tape()

@@ -218,7 +218,7 @@ def _cause(blame: Blame | None, failed: Sequence[InputReport], count: int) -> st
     worst = sorted(failed, key=lambda row: -row.max_rel_error)
     each = "; ".join(f"{row.name} {row.reason}" for row in worst[:NAMED])
     reach = f"{len(failed)} of {count} gradients {'is' if len(failed) == 1 else 'are'} wrong: {each}" * bool(failed)
-    return ". ".join(filter(None, [blame and f"it first goes wrong at {blame}", reach])) or "a gradient inside it is wrong"
+    return ". ".join(filter(None, [f"it first goes wrong at {blame}" * bool(blame), reach])) or "a gradient inside it is wrong"
 
 
 def percent(share: float) -> str:

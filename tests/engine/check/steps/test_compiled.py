@@ -26,7 +26,12 @@ def trained(model, steps=2, **options):
 @pytest.mark.parametrize("backend", ["eager", "aot_eager"])
 @pytest.mark.parametrize("slope", [1, 1.001])
 def test_a_function_inside_is_differentiated_and_blamed(backend, slope):
-    model = cases.mlp(cases.Layer(cases.sine(slope)), nn.BatchNorm1d(8), nn.Dropout(), cases.Layer(cases.Spike.apply))
+    model = cases.mlp(
+        cases.Layer(cases.sine(slope)),
+        nn.BatchNorm1d(8),
+        nn.Dropout(),
+        cases.Layer(cases.Spike.apply),
+    )
     report = trained(model, backend=backend, fullgraph=True)
     verdicts = {check.type: check.verdict for check in report.checks}
     assert verdicts == {"Sine": "pass" if slope == 1 else "fail", "Spike": "skipped"}, str(report)

@@ -100,7 +100,10 @@ def test_an_undeclared_one_fails_and_so_does_a_wrong_reference():
 
 
 def test_a_hook_can_be_declared():
-    for name, hook in {"a_hook_on_an_activation": "halve", "a_hook_on_a_parameter": "clamp"}.items():
+    for name, hook in {
+        "a_hook_on_an_activation": "halve",
+        "a_hook_on_a_parameter": "clamp",
+    }.items():
         assert watched(cases.PAIRS[name][0], True, surrogates=hook)
 
 
@@ -242,5 +245,7 @@ def test_the_script_has_its_own_modes_and_generator_afterwards():
     torch.set_rng_state(state)
     with watch():
         cases.train(model := cases.mlp(torch.nn.Dropout()))
-    assert all(map(torch.equal, [after, *alone.parameters()], [torch.get_rng_state(), *model.parameters()]))
+    assert all(
+        map(torch.equal, [after, *alone.parameters()], [torch.get_rng_state(), *model.parameters()])
+    )
     assert not torch._C._len_torch_dispatch_stack()
