@@ -105,13 +105,13 @@ def sent_by_twins(pace: Pace | None = None) -> Iterator[None]:
     def lower(original: Callable[..., Any], traced: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not _has_twin(traced.jaxpr):
             return original(traced, *args, **kwargs)
-        with patched_on_this_thread(pjit, "_resolve_and_lower", lower_silent):
+        with patched_on_this_thread(pjit, "_pjit_lower", lower_silent):
             lowered = original(traced, *args, **kwargs)
         ahead[lowered] = traced.jaxpr
         return lowered
 
-    def lower_silent(original: Callable[..., Any], /, *args: Any, jaxpr: Any, **params: Any) -> Any:
-        return original(*args, jaxpr=_without(jaxpr, {_SENDING}), **params)
+    def lower_silent(original: Callable[..., Any], jaxpr: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return original(_without(jaxpr, {_SENDING}), *args, **kwargs)
 
     def compile_(original: Callable[..., Any], lowered: Any, /, *args: Any, **kwargs: Any) -> Any:
         ahead[compiled := original(lowered, *args, **kwargs)] = ahead.get(lowered)
