@@ -7,7 +7,7 @@ from ....kernels.arrays import Array
 from ..reductions import count, dot, norm, quantile, ratio
 from .restriction import Restriction
 from .rule import Rule
-from .slopes import ROUNDOFF, OutputErrors, Slopes, balanced_dy, slopes_along
+from .slopes import ROUNDOFF, OutputErrors, Slopes, balanced_dy, selection_bias, slopes_along
 
 MARGIN = 3.0
 """How many error bars make a tolerance."""
@@ -87,6 +87,7 @@ def measure(f: Restriction, direction: Array, step: float) -> Measurement:
         best = compare(f, direction, slopes, dy) if count(dy) else best.excused()
     for dy in () if best.sharp else balanced_dy(f, errors) or ():
         other = compare(f, direction, slopes, dy)
+        other = replace(other, tolerance=other.tolerance + selection_bias(errors, dy))
         if best.disagrees or other.disagrees:
             best = max(best, other, key=lambda found: found.significance)
         else:

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from ....kernels.arrays import Array
-from ..reductions import count, norm, quantile
+from ..reductions import count, dot, norm, quantile
 from .restriction import Restriction
 from .rule import Rule
 
@@ -68,7 +68,7 @@ class OutputErrors:
         self.slopes, slope = slopes, abs(slopes.value)
         measured = f.xp.maximum(abs(slopes.kink), 2 * abs(slopes.truncation))
         noise = max(ROUNDOFF * f.point.output_eps, f.noise)
-        rounding = abs(f.point.y) * (noise / slopes.step)
+        self.rounding = rounding = abs(f.point.y) * (noise / slopes.step)
         self.moved = (slope > 0) | (measured > 0)
         self.error = f.xp.maximum(measured, rounding) * self.moved
         self.curved = measured > BEYOND_ROUNDING * rounding
@@ -120,3 +120,13 @@ def balanced_dy(f: Restriction, errors: OutputErrors) -> list[Array]:
     # Powers of two keep dy exact in every type.
     weights = xp.where(excess, xp.exp2(xp.floor(xp.log2(allowed / error))), 1.0)
     return [point.representable(point.dy * weights * kept)]
+
+
+BARELY = 3
+
+
+@Rule
+def selection_bias(errors: OutputErrors, dy: Array) -> float:
+    """Of the outputs that move by under `BARELY` roundings, `dy` has those that rounding helped."""
+    slope = errors.slopes.value
+    return abs(dot(dy, slope * (abs(slope) < BARELY * errors.rounding)))

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import reported_cases as reported
 import rule_cases as own
+import structured_cases as structured
 
 from paddle_netop.engine import gradcheck
 from paddle_netop.engine.check import numeric
@@ -60,9 +61,10 @@ def rounded(pair, dtype, size, scale, seed, factor=1, joint=False):
 
 
 PASS, FAIL, INCONCLUSIVE = "pass", "fail", "inconclusive"
+ATTENTION_SINK = structured.float16_attention_sink_gradient_of_one_head_lost
 VERDICTS = {
     # The verdict with the rule, that without it, and the case.
-    "averages_kinks": (PASS, FAIL, rounded(own.SORT, "bfloat16", 200, 5, 2)),
+    "averages_kinks": (PASS, FAIL, rounded(own.SORT, "bfloat16", 200, 5, 13)),
     "backward_rounding": (PASS, INCONCLUSIVE, right(awkward.gradient_rounded_to_bfloat16)),
     "balanced_dy": (FAIL, PASS, wrong(awkward.exponential_with_a_small_element_wrong)),
     "below_rounding": (PASS, INCONCLUSIVE, right(awkward.bias_that_softmax_cancels)),
@@ -98,6 +100,7 @@ VERDICTS = {
     "past_backward_rounding": (PASS, FAIL, right(own.weight_rounded_in_backward)),
     "room_for_rounding": (PASS, INCONCLUSIVE, right(awkward.gradient_rounded_to_bfloat16)),
     "second_opinion": (PASS, FAIL, right(awkward.bfloat16_branch_beside_a_wide_residual)),
+    "selection_bias": (PASS, FAIL, right(ATTENTION_SINK, 8)),
     "shift": (FAIL, PASS, wrong(reported.sinc_cancels_near_zero)),
     "slope_differs": (FAIL, INCONCLUSIVE, rounded(own.RAMPS, "bfloat16", 200, 5, 6, 1.3)),
     "smaller_nearby": (FAIL, PASS, wrong(own.huge_gradient_at_zero_rows)),
