@@ -1,8 +1,10 @@
 """paddle-gradcheck script, and judge"""
 
+import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +17,7 @@ from ..engine.check.watch.session import Watch
 from ..engine.check.watch.settings import MEMORY, Settings
 from ..engine.check.watch.watching import NOTHING
 from ..engine.io.files import require_writable_folder
+from ..kernels.errors import require
 from . import options
 from .entry import Command
 from .gradcheck_options import probing_options
@@ -106,6 +109,9 @@ def script_command(
     settings = replace(settings, repro=saved, records=kept, replay=given)
 
     with script.surroundings():
+        for name in map(str, settings.declarations.references.values()):
+            package = re.split("[.:]", name)[0]
+            require(package.isidentifier() and find_spec(package), f"{name}: no such module")
         watch = Watch(settings, terminal.status)
         problem = run_watched(terminal, script, watch)
         with printing_to(sys.stderr, terminal.out.file):

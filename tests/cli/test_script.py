@@ -205,3 +205,67 @@ def test_a_version_whose_hooks_fail_stops_the_script(cli, monkeypatch):
     write("print('ran')\n")
     outcome = cli("paddle-gradcheck script train.py")
     assert outcome.status == 2 and "cannot be watched" in outcome.err and "ran" not in outcome.out
+
+
+REVERSAL = """\
+import torch
+
+class Reverse(torch.autograd.Function):
+    forward = staticmethod(lambda _, x: x.clone())
+    backward = staticmethod(lambda _, dy: -dy)
+
+def plain(x):
+    return 2 * x.detach() - x
+
+if __name__ == "__main__":
+    Reverse.apply(torch.randn(4, requires_grad=True)).sin().sum().backward()
+"""
+
+
+@frameworks
+@pytest.mark.parametrize(
+    ("table", "flags", "status"),
+    [
+        ("", "", 1),
+        ("surrogate = ['Rev*']", "", 0),
+        ("", "--surrogate 'Rev*'", 0),
+        ("skip = ['Reverse']", "", 0),
+        ("reference = { Reverse = 'train:plain' }", "", 0),
+        ("", "--reference 'Rev*=torch:clone'", 1),
+    ],
+)
+def test_declarations_come_from_flags_and_from_pyproject(cli, table, flags, status):
+    write(REVERSAL)
+    Path("pyproject.toml").write_text(f"[tool.paddle-gradcheck]\n{table}\n", "utf-8-sig")
+    sys.modules.pop("train", None)
+    outcome = cli(f"paddle-gradcheck script train.py --json {flags}")
+    assert outcome.status == status, outcome.out + outcome.err
+    assert (outcome.json["steps"][0]["blame"] is None) == bool(table or flags)
+
+
+@frameworks
+def test_a_contract_is_waived_for_one_function(cli):
+    write(f"{SINE}step()\n")
+
+    def contracts(glob):
+        outcome = cli("paddle-gradcheck script train.py --json --waive", f"{glob}=dy layout")
+        return [contract["name"] for contract in outcome.json["checks"][0]["contracts"]]
+
+    assert "dy layout" in contracts("Other") and "dy layout" not in contracts("Si*")
+
+
+@pytest.mark.parametrize(
+    ("table", "words"),
+    [
+        ("surogate = ['A']", "surogate"),
+        ("skip = 3", "skip"),
+        ("reference = { A = 'nowhere:f' }", "nowhere:f: no such module"),
+        ("skip = [", "pyproject.toml"),
+        ("waive = { A = ['dy layot'] }", "dy layout"),
+    ],
+)
+def test_a_wrong_table_is_refused_before_the_script_runs(cli, table, words):
+    write("raise SystemExit(5)")
+    Path("pyproject.toml").write_text(f"[tool.paddle-gradcheck]\n{table}\n", "utf-8")
+    outcome = cli("paddle-gradcheck script train.py")
+    assert outcome.status == 2 and words in outcome.err and "exited" not in outcome.err

@@ -3,9 +3,9 @@
 import pkgutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import TypeVar
 
-from ....kernels.errors import InputError
 from ..definitions import Definition
 
 Value = TypeVar("Value")
@@ -46,14 +46,12 @@ class Declarations:
 
     def reference_for(self, definition: Definition) -> object | None:
         found = next(iter(_matching(self.references, definition)), None)
-        return function_named(found) if isinstance(found, str) else found
+        return partial(_call_named, found) if isinstance(found, str) else found
 
 
-def function_named(name: str) -> object:
-    try:
-        return pkgutil.resolve_name(name)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise InputError(f"the reference {name} cannot be found: {error}") from None
+def _call_named(name: str, /, *args: object, **kwargs: object) -> object:
+    """Its module is imported only once the script has ended, as it may be the script's own."""
+    return pkgutil.resolve_name(name)(*args, **kwargs)
 
 
 def _matching(values: Mapping[str, Value], definition: Definition) -> list[Value]:

@@ -67,8 +67,8 @@ class Replicas:
     @cached_property
     def _beside_shards(self) -> set[Parameter]:
         """Those that meet values which come from a shard, with no collective in between."""
-        lone = (group[0] for group in self.groups if len(group) == 1)
-        sharded = {tap.view.buffer for x in lone for tap in x.origins}
+        shards = (x for group in self.groups if len(group) < self.graph.step.ranks for x in group)
+        sharded = {tap.view.buffer for x in shards if not _is_uniform(x) for tap in x.origins}
         met = set[Buffer]()
         for entry in self.graph.entries:
             reads = {view.buffer for view in entry.reads}
