@@ -30,9 +30,9 @@ from ..kernels.errors import InputError, located, require
 from . import options
 from .compare import Devices, compare_option, run_comparison
 from .entry import Command, execute
+from .gradcheck_diff import diff_command
 from .gradcheck_options import PROBING, function_options, probing_options, verdict_options
 from .gradcheck_output import WORDS, Output, reporting
-from .gradcheck_diff import diff_command
 from .gradcheck_script import judge_command, script_command
 from .terminal import Terminal
 

@@ -41,7 +41,7 @@ class Jax(Adapter):
     def from_array(self, array: Array, kind: Kind) -> Tensor:
         values = array if module_of(array) is np else jax.dlpack.from_dlpack(array.copy())
         tensor = jax.device_put(values, kind.device)
-        return tensor.astype(kind.native_dtype) if kind.is_carried_by(array) else tensor
+        return tensor.astype(kind.native_dtype) if kind.is_held_in(array) else tensor
 
     def is_out_of_memory(self, error: BaseException) -> bool:
         status = (

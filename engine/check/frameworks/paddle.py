@@ -60,7 +60,7 @@ class Paddle(Taped):
             tensor = paddle.from_dlpack(array)
         else:
             tensor = paddle.to_tensor(array, place=kind.device)
-        return tensor.astype(kind.native_dtype) if kind.is_carried_by(array) else tensor
+        return tensor.astype(kind.native_dtype) if kind.is_held_in(array) else tensor
 
     def is_marked(self, tensor: Tensor) -> bool:
         return not tensor.stop_gradient

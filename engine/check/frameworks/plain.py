@@ -38,7 +38,7 @@ class Kind:
     def is_complex(self) -> bool:
         return "complex" in self.dtype
 
-    def is_carried_by(self, array: Array) -> bool:
+    def is_held_in(self, array: Array) -> bool:
         """NumPy and CuPy have no bfloat16, so the checker sees its values as float32."""
         return self.dtype == "bfloat16" and array.dtype == np.float32
 
@@ -128,7 +128,7 @@ class Adapter:
         return array.astype(native, copy=False)
 
     def from_array(self, array: Array, kind: Kind) -> Tensor:
-        return array.astype(kind.native_dtype) if kind.is_carried_by(array) else array
+        return array.astype(kind.native_dtype) if kind.is_held_in(array) else array
 
     def copy(self, tensor: Tensor) -> Tensor:
         return tensor.copy()
@@ -171,7 +171,7 @@ class Adapter:
         """`value`, and if it is a module, those inside it."""
         return [value]
 
-    def lending(self, member: Tensor, tensor: Tensor) -> AbstractContextManager[Any]:
+    def substituting(self, member: Tensor, tensor: Tensor) -> AbstractContextManager[Any]:
         """Make a module's parameter or buffer hold `tensor` for a while."""
         return nullcontext()
 

@@ -77,7 +77,7 @@ class PyTorch(Taped):
         return float(tensor.amin()), float(tensor.amax())
 
     def from_array(self, array: Array, kind: Kind) -> Tensor:
-        dtype = kind.native_dtype if kind.is_carried_by(array) else None
+        dtype = kind.native_dtype if kind.is_held_in(array) else None
         if array.flags.c_contiguous:
             return torch.from_dlpack(array).to(kind.device, dtype)
         # A cast or a move would close the gaps, so the layout is built anew.

@@ -44,7 +44,7 @@ class Taped(Adapter, ABC):
         return self.submodules(value) if isinstance(value, self.module_type) else [value]
 
     @contextmanager
-    def lending(self, member: Tensor, tensor: Tensor) -> Iterator[None]:
+    def substituting(self, member: Tensor, tensor: Tensor) -> Iterator[None]:
         # The object stays, so ties, closures, hooks and recomputation in backward all see the loan.
         own, marked = member.detach(), self.is_marked(member)
         member.data = tensor

@@ -39,6 +39,17 @@ def storage_users(torch: ModuleType, tensor: Any) -> int:
     return count(tensor.untyped_storage()._cdata) if count else 0
 
 
+def guards_ignore_modes(torch: ModuleType) -> bool:
+    """Older releases of Dynamo compile again when a dispatch mode comes or goes."""
+    return hasattr(torch._C._dynamo.guards, "set_is_in_mode_without_ignore_compile_internals")
+
+
+def metaclass_vetoes(dynamo: ModuleType) -> list[tuple[str, str]]:
+    """From 2.16, it will not trace a bound `apply` if our hook is on its metaclass."""
+    name = "has_custom_metaclass_accessor"
+    return [(dynamo.utils.__name__, name)] * hasattr(dynamo.utils, name)
+
+
 def can_interpret(triton: ModuleType) -> bool:
     """Its interpreter is laid out as we know it from 3.8 on."""
     return tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 8)

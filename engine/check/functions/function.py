@@ -234,7 +234,7 @@ class Function:
             for leaf, array, strides in zip(self.signature.leaves, arrays, self._strides):
                 tensor = self.adapter.tensor(array, leaf.kind, strides)
                 if leaf.is_member:
-                    stack.enter_context(self.adapter.lending(leaf.tensor, tensor))
+                    stack.enter_context(self.adapter.substituting(leaf.tensor, tensor))
                 tensors.append(leaf.tensor if leaf.is_member else tensor)
             yield tensors
 

@@ -16,7 +16,7 @@ from ..frameworks.layout import extent, may_overlap
 from ..frameworks.plain import Tensor
 from ..precision import DOUBLE, Precision
 from .base import Manner, Uninterpretable, Unreplayable, place
-from .tape import Buffer, Entry, Given, Kernel, Op, Stop, View, views_of
+from .tape import Buffer, Entry, Given, Kernel, Op, StopGradient, View, views_of
 from .triton.memory import UNWRITTEN, UNWRITTEN_INDEX, Operand, Storage
 
 
@@ -30,7 +30,7 @@ class Machine:
         """None unless it is differentiating."""
         self.moving: set[Buffer] = set()
         """The buffers that depend on what it differentiates by."""
-        self.stops: Collection[Stop] = ()
+        self.stops: Collection[StopGradient] = ()
         """Those that hold."""
         self.breaches: dict[str, str] = {}
         self.precision = DOUBLE

@@ -24,7 +24,7 @@ class Shadows:
         self._buffers: dict[Key, tuple[Buffer, StorageWeakRef]] = {}
         """A weak reference keeps the address from being used again."""
         self._keys: dict[Buffer, Key] = {}
-        self._lent: set[Buffer] = set()
+        self._shared: set[Buffer] = set()
         """Those whose shadows others hold, and must be copied before they are changed."""
 
     def find(self, tensor: Tensor) -> Buffer | None:
@@ -62,14 +62,14 @@ class Shadows:
         if view.is_whole:  # whoever holds the old values keeps them
             self.known[buffer] = flat.to("cpu", copy=True)
             return
-        if buffer in self._lent:
-            self._lent.remove(buffer)
+        if buffer in self._shared:
+            self._shared.remove(buffer)
             self.known[buffer] = self.known[buffer].clone()
         view.of(self.known[buffer])[view.distinct].copy_(view.of(flat)[view.distinct])
 
     def values(self, view: View) -> Tensor:
         """They stay as they are."""
-        self._lent.add(view.buffer)
+        self._shared.add(view.buffer)
         return view.of(self.known[view.buffer])
 
     def forget(self, buffer: Buffer) -> None:

@@ -28,7 +28,7 @@ class Buffer:
 
 
 @dataclass(frozen=True)
-class Stop:
+class StopGradient:
     """A stop-gradient."""
 
     line: Line
@@ -49,7 +49,7 @@ class View:
     is_complex: bool = False
     is_flipped: bool = False
     """Whether it is read as its conjugate or, if it is real, as its negative."""
-    stop: Stop | None = field(default=None, compare=False)
+    stop: StopGradient | None = field(default=None, compare=False)
     """What it is read through."""
 
     @classmethod

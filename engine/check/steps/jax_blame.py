@@ -8,14 +8,14 @@ from ..functions.formula import FLOOR
 from ..replay.base import Unreplayable
 from .jax_comparison import Comparison
 from .jax_differences import dot, length
-from .jax_sites import Site
+from .jax_sites import CallSite
 from .ledger import Blame
 
 MOST_TRIALS = 8
 """Each compiles a program."""
 
 
-def plain_culprit(comparison: Comparison, j: int) -> Site | None:
+def plain_culprit(comparison: Comparison, j: int) -> CallSite | None:
     """One that is no solver, is wrong on its own, and makes most of this parameter's error."""
     programs = comparison.programs
     each = {(x.definition, x.outer and x.outer.definition): x for x in programs.sites.all}
@@ -24,7 +24,7 @@ def plain_culprit(comparison: Comparison, j: int) -> Site | None:
     return next((x for x, _, left in _trials(comparison, j, suspects) if left < 0.5), None)
 
 
-def culprit(comparison: Comparison, j: int) -> Site | None:
+def culprit(comparison: Comparison, j: int) -> CallSite | None:
     """The first in the backward whose rule, put in place of its derivative, moves this parameter's
     gradient. One that makes it what the script got comes first, as two others may cancel."""
     suspects, moving = _suspects(comparison.programs.sites.all), []
@@ -37,17 +37,17 @@ def culprit(comparison: Comparison, j: int) -> Site | None:
     return next(iter(moving), None)
 
 
-def blame_on(site: Site, why: str) -> Blame:
+def blame_on(site: CallSite, why: str) -> Blame:
     place = site.definition.place(Path.cwd())
     return Blame(site.definition.name, place, site.module, why, is_hand_written=True)
 
 
-def _suspects(sites: Sequence[Site]) -> list[Site]:
+def _suspects(sites: Sequence[CallSite]) -> list[CallSite]:
     """A rule that calls its own function is one suspect. Each function gets a turn before any gets
     a second."""
     turns: dict[object, int] = {}
 
-    def turn(site: Site) -> int:
+    def turn(site: CallSite) -> int:
         turns[site.definition] = turns.get(site.definition, 0) + 1
         return turns[site.definition]
 
@@ -56,14 +56,14 @@ def _suspects(sites: Sequence[Site]) -> list[Site]:
 
 
 def _trials(
-    comparison: Comparison, j: int, suspects: Sequence[Site]
-) -> Iterator[tuple[Site, float, float]]:
+    comparison: Comparison, j: int, suspects: Sequence[CallSite]
+) -> Iterator[tuple[CallSite, float, float]]:
     for site in suspects[:MOST_TRIALS]:
         with suppress(Unreplayable):
             yield site, *_effect(comparison, j, site)
 
 
-def _effect(comparison: Comparison, j: int, site: Site) -> tuple[float, float]:
+def _effect(comparison: Comparison, j: int, site: CallSite) -> tuple[float, float]:
     """How far the rule moves the derivative, and what it leaves, as shares of the error."""
     claim = comparison.claim[j]
     if comparison.true and (ruled := comparison.true_trusting(site)):

@@ -21,7 +21,7 @@ from ..replay.jax_wide import Program
 from . import jax_differences as differences
 from .jax_differences import Changes, Measure, Move, Probe, dot, length, noise_like, size_of
 from .jax_programs import Programs
-from .jax_sites import Cut, Site
+from .jax_sites import CallSite, Cut
 
 NEARBY = 1e-4
 """Far enough from a kink for short steps not to cross it."""
@@ -33,7 +33,7 @@ FINE = 1e-3
 
 
 @dataclass(frozen=True)
-class Finding:
+class Agreement:
     """On one parameter, in norm and relative to its gradient."""
 
     error: float = 0.0
@@ -44,7 +44,7 @@ class Finding:
     """Why nothing is settled."""
 
     @classmethod
-    def of(cls, found: Measure) -> "Finding":
+    def of(cls, found: Measure) -> "Agreement":
         if found.agrees:
             return cls(found.gap, found.resolution)
         if found.differs:
@@ -52,8 +52,8 @@ class Finding:
         return cls(why_not="finite differences of the loss are too noisy to settle it")
 
 
-class Outcome(NamedTuple):
-    findings: list[Finding]
+class Assessment(NamedTuple):
+    findings: list[Agreement]
     """One for each parameter."""
     comparison: "Comparison"
     """That gave them, which may be at another point or read the cuts otherwise."""
@@ -86,7 +86,7 @@ class Comparison:
         is_plain = self.prolonged == 1 and self.reading is None
         return self.true_trusting(None) if is_plain else None
 
-    def true_trusting(self, site: Site | None) -> Sequence[Array] | None:
+    def true_trusting(self, site: CallSite | None) -> Sequence[Array] | None:
         program = self.programs.true(site)
         if isinstance(program, Unreplayable):
             return None
@@ -112,14 +112,16 @@ class Comparison:
     def wrong_elements(self, j: int, claim: Array, true: Array) -> Array:
         return abs(claim - true) > self._allowance(j, true)
 
-    def changes(self, holds: frozenset[Cut] | None = None, trusted: Site | None = None) -> Changes:
+    def changes(
+        self, holds: frozenset[Cut] | None = None, trusted: CallSite | None = None
+    ) -> Changes:
         return partial(self._changes, self._holds if holds is None else holds, trusted)
 
     def slopes(
         self,
         moves: Sequence[Move],
         holds: frozenset[Cut] | None = None,
-        trusted: Site | None = None,
+        trusted: CallSite | None = None,
     ) -> Array:
         """At one step."""
         changes = self.changes(holds, trusted)
@@ -130,29 +132,29 @@ class Comparison:
         return Probe(self.inputs, {j: self.claim[j] for j in chosen}, self.loss)
 
     @cached_property
-    def outcome(self) -> Outcome:
+    def outcome(self) -> Assessment:
         positions = range(self.programs.count)
         by_elements = list(map(self._by_elements, positions)) if self.true else []
         program = self.programs.differences(None, self.prolonged)
         if isinstance(program, Unreplayable):
-            suspects = by_elements or [Finding(differs=True) for _ in positions]
+            suspects = by_elements or [Agreement(differs=True) for _ in positions]
             return self._unconfirmed(suspects, f"as {program}")
         joint = self._probe.measure(self.changes(), self.claim)
         is_refuted = joint.differs and self.programs.is_linearized
         if by_elements and not (is_refuted or any(x.differs for x in by_elements)):
-            return Outcome(by_elements, self)
+            return Assessment(by_elements, self)
         if joint.agrees:
-            return Outcome(self._by_differences(joint), self)
+            return Assessment(self._by_differences(joint), self)
         if joint.is_kink and not (self.is_nearby or self.given):
             return self._nearby().outcome
         if self.reading is None and (reading := self._better_reading()) is not None:
             return replace(self, reading=reading).outcome
         is_suspect = joint.differs and not joint.is_staircase
         if is_suspect and self.true and self._probe.measure(self.changes(), self.true).agrees:
-            return Outcome(by_elements, self)
+            return Assessment(by_elements, self)
         findings = list(map(self._alone, positions))
         if self.programs.is_linearized:
-            return Outcome(findings, self)
+            return Assessment(findings, self)
         return self._unconfirmed(findings, "through a rule that is taken at its word")
 
     @property
@@ -192,9 +194,9 @@ class Comparison:
     def _kept(self) -> frozenset[Cut]:
         return self._meant & self._holds
 
-    def _unconfirmed(self, suspects: list[Finding], why: str) -> Outcome:
-        unsettled = Finding(why_not=f"a disagreement cannot be confirmed, {why}")
-        return Outcome([unsettled if x.differs else x for x in suspects], self)
+    def _unconfirmed(self, suspects: list[Agreement], why: str) -> Assessment:
+        unsettled = Agreement(why_not=f"a disagreement cannot be confirmed, {why}")
+        return Assessment([unsettled if x.differs else x for x in suspects], self)
 
     def _nearby(self) -> "Comparison":
         xs = enumerate(self.inputs[: self.programs.count])
@@ -205,25 +207,25 @@ class Comparison:
         typical = FLOOR * length(true) + NOTHING * self.loss / size_of(self.inputs[j])
         return FLOOR * abs(true) + typical / math.sqrt(true.size or 1)
 
-    def _by_elements(self, j: int) -> Finding:
+    def _by_elements(self, j: int) -> Agreement:
         claim, true = self.claim[j], (self.true or ())[j]
         errors, size = abs(claim - true), max(length(claim), length(true))
         if self.wrong_elements(j, claim, true).any():
-            return Finding(ratio(length(errors), size), differs=True)
+            return Agreement(ratio(length(errors), size), differs=True)
         if self.is_negligible(j, claim):
-            return Finding(resolution=FLOOR)
-        return Finding(length(errors) / size, length(errors + self._allowance(j, true)) / size)
+            return Agreement(resolution=FLOOR)
+        return Agreement(length(errors) / size, length(errors + self._allowance(j, true)) / size)
 
-    def _by_differences(self, joint: Measure) -> list[Finding]:
-        def finding(j: int, weight: float) -> Finding:
+    def _by_differences(self, joint: Measure) -> list[Agreement]:
+        def finding(j: int, weight: float) -> Agreement:
             if weight == 1 or joint.resolution <= FINE * weight:
-                return Finding(joint.gap, joint.resolution / weight)
+                return Agreement(joint.gap, joint.resolution / weight)
             return self._alone(j)
 
         return [finding(j, weight) for j, weight in self._probe.weights.items()]
 
-    def _alone(self, j: int) -> Finding:
-        return Finding.of(self.probe(j).measure(self.changes(), self.claim))
+    def _alone(self, j: int) -> Agreement:
+        return Agreement.of(self.probe(j).measure(self.changes(), self.claim))
 
     def _better_reading(self) -> frozenset[Cut] | None:
         """Each cut may be meant, or be made up for."""
@@ -244,7 +246,7 @@ class Comparison:
         return best if gaps[best] < gaps[self._meant] / 4 else None
 
     def _changes(
-        self, holds: frozenset[Cut], trusted: Site | None, move: Move
+        self, holds: frozenset[Cut], trusted: CallSite | None, move: Move
     ) -> tuple[float, float]:
         usable(self.programs.differences(trusted, self.prolonged))
         try:
@@ -255,7 +257,7 @@ class Comparison:
         return behind, ahead
 
     def _outputs_around(
-        self, move: Move, holds: frozenset[Cut], trusted: Site | None
+        self, move: Move, holds: frozenset[Cut], trusted: CallSite | None
     ) -> list[Array]:
         program = usable(self.programs.differences(trusted, self.prolonged))
         xs = enumerate(self.inputs[: self.programs.count])

@@ -19,7 +19,7 @@ from ..replay.base import Unreplayable
 from ..replay.jax_interpreter import equations, is_inexact, iterates, line_of
 from ..report import InputReport, Report, Resolution, Verdict, Witness
 from .jax_blame import blame_on, culprit, plain_culprit
-from .jax_comparison import Comparison, Finding, usable
+from .jax_comparison import Comparison, Agreement, usable
 from .jax_differences import CHANCE, length, measure, size_of
 from .jax_programs import Programs
 from .jax_step import Step
@@ -39,12 +39,12 @@ class Slack:
     fails: float
     cause: str
 
-    def applied_to(self, finding: Finding) -> Finding:
+    def applied_to(self, finding: Agreement) -> Agreement:
         if not finding.differs or finding.error > self.fails:
             return finding
         if finding.error <= self.passes:
-            return Finding(finding.error, 2 * finding.error)
-        return Finding(finding.error, why_not=f"it is {_share(finding.error)} off, {self.excuse}")
+            return Agreement(finding.error, 2 * finding.error)
+        return Agreement(finding.error, why_not=f"it is {_share(finding.error)} off, {self.excuse}")
 
     @property
     def excuse(self) -> str:
@@ -156,7 +156,7 @@ class Judge:
         size = max(size, self.largest[j], natural * self.exact.is_negligible(j, formula))
         return ratio(length(self.shipped[j] - formula), size)
 
-    def _findings(self) -> list[Finding]:
+    def _findings(self) -> list[Agreement]:
         findings, settled = self._comparison.outcome
         self.notes += [
             "the loss has a kink here, so a point nearby was checked"
@@ -165,12 +165,12 @@ class Judge:
             self.notes.append(f"the backward makes up for the stop_gradient at {lines}")
         if not self._is_the_loss():
             why = "its replay computes another loss than the script did"
-            return [Finding(why_not=why)] * len(findings)
+            return [Agreement(why_not=why)] * len(findings)
         for slack in self._slacks():
             findings = self._excused(findings, slack)
         return self._blamed(findings) if any(x.differs for x in findings) else findings
 
-    def _blamed(self, findings: list[Finding]) -> list[Finding]:
+    def _blamed(self, findings: list[Agreement]) -> list[Agreement]:
         """Solvers are slow to try, so a rule that is plainly wrong is looked for first."""
         if not (site := plain_culprit(self._settled, _worst(findings))):
             later = self._prolonged()
@@ -184,7 +184,7 @@ class Judge:
         if site and site.carries_gradient:
             self.carriers.add(site.definition)
             why = f"{site.definition.name} gives a gradient to an input that it never reads"
-            return [Finding(x.error, why_not=why) if x.differs else x for x in findings]
+            return [Agreement(x.error, why_not=why) if x.differs else x for x in findings]
         if site and any(x.differs for x in findings):
             self.blame = blame_on(site, "its rule is not the derivative of its forward")
         return findings
@@ -214,7 +214,7 @@ class Judge:
             limit = max(4 * eps, min(100 * eps, 1e-4))
             yield Slack(limit, 2 * limit, "the rounding of an opaque call")
 
-    def _excused(self, findings: list[Finding], slack: Slack) -> list[Finding]:
+    def _excused(self, findings: list[Agreement], slack: Slack) -> list[Agreement]:
         after = list(map(slack.applied_to, findings))
         if errors := [b.error for a, b in zip(findings, after) if a.differs and _agrees(b)]:
             self.notes.append(f"it is up to {_share(max(errors))} off, {slack.excuse}")
@@ -232,7 +232,7 @@ class Judge:
                 return longer
         return None
 
-    def _beyond_tolerance(self, findings: list[Finding], longer: Comparison) -> list[Finding]:
+    def _beyond_tolerance(self, findings: list[Agreement], longer: Comparison) -> list[Agreement]:
         """An error that goes away when the solvers run for longer is their tolerance. So is one
         of the order by which they still wander."""
         later = longer.outcome.findings
@@ -249,7 +249,7 @@ class Judge:
 
     # What is reported
 
-    def _row(self, j: int, finding: Finding) -> InputReport:
+    def _row(self, j: int, finding: Agreement) -> InputReport:
         row, claim = self._blank(j, Verdict.INCONCLUSIVE), self._comparison.claim[j]
         rounding = None if self._comparison.given else self._rounding(j, claim)
         row = replace(row, max_rel_error=finding.error, rounding=rounding)
@@ -350,11 +350,11 @@ def _distance(one: Comparison, other: Comparison) -> float:
     return ratio(length(gaps), length(list(map(length, one.claim))))
 
 
-def _worst(findings: Sequence[Finding]) -> int:
+def _worst(findings: Sequence[Agreement]) -> int:
     return max(range(len(findings)), key=lambda j: (findings[j].differs, findings[j].error))
 
 
-def _agrees(finding: Finding) -> bool:
+def _agrees(finding: Agreement) -> bool:
     return finding.resolution < math.inf
 
 

@@ -33,7 +33,7 @@ from ..replay.jax_wide import Compiler, Program
 from .declarations import Declarations
 from .jax_differences import length
 from .jax_functions import Mark, definition_of_primitive
-from .jax_sites import Cut, Site, Sites
+from .jax_sites import CallSite, CallSites, Cut
 
 _base_p = Primitive("at_base")
 """Among points that are evaluated together, the value at the first."""
@@ -53,7 +53,7 @@ class Programs:
     ) -> None:
         self.forward, self.count, self._compiler = forward, count, compiler
         with compiler.tracing():
-            self.sites = Sites(forward, count, declarations)
+            self.sites = CallSites(forward, count, declarations)
             self.taken = [site for site in self.sites.all if site.taken]
         self.formula, self.true = cache(self._formula), cache(self._true)
         self.differences, self.is_wrong_alone = (
@@ -78,7 +78,7 @@ class Programs:
             }
         return set(filter(None, found))
 
-    def _is_wrong_alone(self, site: Site) -> bool:
+    def _is_wrong_alone(self, site: CallSite) -> bool:
         """At made-up values, which is a hint and no more."""
         rng, wanted = np.random.default_rng(0), sorted(site.moving)
         with suppress(Exception):
@@ -95,13 +95,13 @@ class Programs:
     def _formula(self, is_wide: bool, prolonged: int) -> Program | Unreplayable:
         return self._made("backward", lambda: self.backward, is_wide, prolonged)
 
-    def _true(self, trusted: Site | None) -> Program | Unreplayable:
+    def _true(self, trusted: CallSite | None) -> Program | Unreplayable:
         if not (self.sites.all and any(site.moving - site.taken for site in self.sites.all)):
             return self.formula(True, 1)
         forward = partial(_WithoutRules(self.sites, trusted), self.forward)
         return self._made("derivative", lambda: self._traced_backward(forward))
 
-    def _differences(self, trusted: Site | None, prolonged: int) -> Program | Unreplayable:
+    def _differences(self, trusted: CallSite | None, prolonged: int) -> Program | Unreplayable:
         """From the inputs, a move and which cuts hold, to the outputs here, behind and ahead."""
         sites, avals = self.sites, self.forward.in_avals
 
@@ -149,7 +149,7 @@ def unreplayable(what: str, error: Exception) -> Unreplayable:
 class _WithoutRules(Interpreter):
     """The forward, with no rule of a user's but those that are taken at their word."""
 
-    def __init__(self, sites: Sites, trusted: Site | None, prolonged: int = 1) -> None:
+    def __init__(self, sites: CallSites, trusted: CallSite | None, prolonged: int = 1) -> None:
         super().__init__(prolonged)
         self._sites, self._trusted, self._is_in_rule = sites, trusted, False
 
@@ -168,7 +168,7 @@ class _WithoutRules(Interpreter):
             return [jnp.zeros(y.aval.shape, y.aval.dtype) for y in equation.outvars]
         return bound(equation, *operands) if equation.outvars or name != "send_values" else []
 
-    def inside(self, site: Site, operands: Sequence[Tensor]) -> list[Tensor]:
+    def inside(self, site: CallSite, operands: Sequence[Tensor]) -> list[Tensor]:
         if not site.forward:
             return bound(site.equation, *operands)
         was_in_rule, self._is_in_rule = self._is_in_rule, True
@@ -180,7 +180,7 @@ class _WithoutRules(Interpreter):
     def cut(self, cut: Cut, x: Tensor) -> Tensor:
         return x if cut.is_in_rule else jax.lax.stop_gradient(x)
 
-    def at_its_word(self, site: Site, taken: list[int], operands: list[Tensor]) -> list[Tensor]:
+    def at_its_word(self, site: CallSite, taken: list[int], operands: list[Tensor]) -> list[Tensor]:
         if site.moving == set(taken):
             return bound(site.equation, *operands)
         stop = jax.lax.stop_gradient
@@ -193,7 +193,7 @@ class _Frozen(_WithoutRules):
     at its word moves as its rule says."""
 
     def __init__(
-        self, sites: Sites, trusted: Site | None, holds: dict[Cut, Tensor], prolonged: int
+        self, sites: CallSites, trusted: CallSite | None, holds: dict[Cut, Tensor], prolonged: int
     ) -> None:
         super().__init__(sites, trusted, prolonged)
         self._holds, self.is_linearized = holds, True
@@ -209,7 +209,7 @@ class _Frozen(_WithoutRules):
         is_cut = cut in self._holds and is_inexact(x)
         return jnp.where(self._holds[cut], _base_p.bind(x), x) if is_cut else x
 
-    def at_its_word(self, site: Site, taken: list[int], operands: list[Tensor]) -> list[Tensor]:
+    def at_its_word(self, site: CallSite, taken: list[int], operands: list[Tensor]) -> list[Tensor]:
         base = list(map(_base_p.bind, operands))
         start, move = [base[k] for k in taken], [operands[k] - base[k] for k in taken]
 

@@ -51,14 +51,14 @@ class Cut(NamedTuple):
 
 
 @dataclass(eq=False)
-class Site:
+class CallSite:
     """A call of a user's custom function or primitive."""
 
     equation: Any
     definition: Definition
     forward: Any | None
     module: str
-    outer: "Site | None"
+    outer: "CallSite | None"
     is_declared: bool
     moving: set[int] = field(default_factory=set)
     """The operands that the parameters reach."""
@@ -150,18 +150,18 @@ class _OpaqueSearch(Flow):
         return super().apply(equation, operands)
 
 
-class Sites(Flow):
+class CallSites(Flow):
     """Those that the first `count` inputs reach. They are in the order of the backward."""
 
     def __init__(self, forward: Any, count: int, declarations: Declarations) -> None:
-        self._declarations, self._sites = declarations, dict[int, Site]()
-        self._outer: Site | None = None
+        self._declarations, self._sites = declarations, dict[int, CallSite]()
+        self._outer: CallSite | None = None
         self._scopes: list[str] = []
         self.cuts: dict[Cut, None] = {}
         self.reach = self.from_first(count, forward)
         self.all = list(self._sites.values())[::-1]
 
-    def at(self, equation: Any) -> Site | None:
+    def at(self, equation: Any) -> CallSite | None:
         return self._sites.get(id(equation))
 
     def apply(self, equation: Any, operands: list[Reach]) -> list[Reach]:
@@ -183,12 +183,14 @@ class Sites(Flow):
         each = zip(results, equation.outvars)  # a rule may pass on what its forward does not
         return [x._replace(smooth=joined.moving) if is_inexact(y.aval) else x for x, y in each]
 
-    def _site(self, equation: Any) -> Site | None:
+    def _site(self, equation: Any) -> CallSite | None:
         primitive = equation.primitive
         if site := self.at(equation):
             return site
         if primitive.name in DRAWS:
-            draw = Site(equation, Definition(primitive.name, "", 0), None, "", self._outer, True)
+            draw = CallSite(
+                equation, Definition(primitive.name, "", 0), None, "", self._outer, True
+            )
             return self._sites.setdefault(id(equation), draw)
         if primitive.name in CUSTOM:
             definition = Mark.on(equation).definition
@@ -199,5 +201,5 @@ class Sites(Flow):
             return None
         forward = inner(equation)[0] if primitive.name in CUSTOM else implementation(equation)
         module, is_declared = ".".join(self._scopes), self._declarations.trusts(definition)
-        site = Site(equation, definition, forward, module, self._outer, is_declared)
+        site = CallSite(equation, definition, forward, module, self._outer, is_declared)
         return self._sites.setdefault(id(equation), site)

@@ -136,7 +136,7 @@ class Snapshot:
             for x in set(self.tensors.values()):
                 made[x] = adapter.tensor(x.array.copy(), x.kind, x.strides)
                 if adapter.is_parameter(x.like):  # the function may reach it by a module too
-                    stack.enter_context(adapter.lending(x.like, made[x]))
+                    stack.enter_context(adapter.substituting(x.like, made[x]))
                     made[x] = x.like
                 elif x.like is not None:
                     made[x] = adapter.as_class_of(made[x], x.like)

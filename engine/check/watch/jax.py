@@ -49,9 +49,7 @@ class _Unplaced(Jax):
         return None
 
     def from_array(self, array: Array, kind: Kind) -> Tensor:
-        return jnp.asarray(
-            np.asarray(array), kind.native_dtype if kind.is_carried_by(array) else None
-        )
+        return jnp.asarray(np.asarray(array), kind.native_dtype if kind.is_held_in(array) else None)
 
 
 _ADAPTER = _Unplaced()

@@ -26,7 +26,7 @@ _NAME = re.compile(r"step-(\d+)-rank-(\d+)-of-(\d+)-(\d+)\.(?:pt|txt)")
 _KEY = "paddle-gradcheck/job"
 
 
-class Job:
+class Membership:
     """One rank's part in it."""
 
     def __init__(self, home: Path, records: str, rank: int = 0, ranks: int = 1, store: Any = None):

@@ -51,7 +51,7 @@ class Objects:
                 vars(part).update(attributes)
             for member in self.members:
                 if not adapter.is_parameter(member):
-                    stack.enter_context(adapter.lending(member, member.detach().clone()))
+                    stack.enter_context(adapter.substituting(member, member.detach().clone()))
             yield
 
 

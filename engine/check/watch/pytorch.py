@@ -19,9 +19,9 @@ from torch.autograd.function import BackwardCFunction, FunctionMeta
 from torch.utils._python_dispatch import _disable_current_modes
 
 from ..definitions import Definition
-from ..frameworks.versions import backward_entries
+from ..frameworks.versions import backward_entries, metaclass_vetoes
 from ..functions import trees
-from ..patching import once_imported, patched, patched_on_this_thread
+from ..patching import once_imported, patched, patched_on_this_thread, taken_over
 from ..steps.pytorch.mode import unobserved
 from . import torch_functions as functions
 from .gaps import Gap
@@ -111,13 +111,17 @@ class _Watcher:
             graphs = [x for name, x in tracer.output.nn_modules.items() if name not in known]
             if torch.is_grad_enabled() and (definition := self._definition(variable.fn_cls)):
                 self.recorder.miss(definition, Gap.COMPILED)
-                for graph in graphs if self.steps else ():
+                for graph in graphs:
                     if self.steps and isinstance(graph, torch.fx.GraphModule):
                         self.steps.traced.setdefault(graph, definition)
             return result
 
         dynamo.trace_rules.add(__name__.rpartition(".check.")[0])
-        with patched(dynamo.variables.misc.AutogradFunctionVariable, "call_apply", call_apply):
+        with ExitStack() as stack:
+            variable = dynamo.variables.misc.AutogradFunctionVariable
+            stack.enter_context(patched(variable, "call_apply", call_apply))
+            for module, name in metaclass_vetoes(dynamo):
+                stack.enter_context(taken_over(module, name, _unless_ours))
             yield
 
     def run_backward(self, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -230,6 +234,10 @@ class _Watcher:
         paths = (path for path, y in trees.leaves(outputs) if isinstance(y, torch.Tensor))
         slots = {path[0]: k for k, path in enumerate(paths) if len(path) == 1}
         self.backwards.follow(node, definition, slots)  # type: ignore[arg-type]
+
+
+def _unless_ours(is_custom: Callable[[Any, str], bool], kind: Any, name: str) -> bool:
+    return type(kind) is not FunctionMeta and is_custom(kind, name)
 
 
 def _is_tracing() -> bool:

@@ -46,7 +46,7 @@ class Watch:
         )
         self.recorder.on_group, self.recorder.on_backward = self._join, self._on_backward
         self._stack, self._has_begun = ExitStack(), False
-        self._job: jobs.Job | None = None
+        self._job: jobs.Membership | None = None
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -122,7 +122,7 @@ class Watch:
         if self._job:
             self._job.end()
         with suppress(OSError, RuntimeError):  # its steps are then missed, and the script goes on
-            self._job = jobs.Job(self.home, self.settings.records, rank, ranks, store)
+            self._job = jobs.Membership(self.home, self.settings.records, rank, ranks, store)
 
     def _export(self, step: Any) -> None:
         if not self._job:

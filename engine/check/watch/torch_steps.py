@@ -18,6 +18,7 @@ from torch.optim.optimizer import (
 from torch.utils._pytree import tree_leaves
 
 from ..definitions import Definition
+from ..frameworks.versions import guards_ignore_modes
 from ..numeric.blocks import trim_heap
 from ..patching import once_imported, patched
 from ..replay import kernels
@@ -42,7 +43,7 @@ class Steps:
         self.traced = WeakKeyDictionary[Any, Definition]()
         """The function that each subgraph of a compiled graph was traced from."""
         self._depth = 0
-        self._is_forked = False
+        self._is_forked = self._was_entered = False
         self._module_hook: Any = None
 
     @contextmanager
@@ -191,8 +192,19 @@ class Steps:
         def convert(original: Callable[..., Any], /, *args: Any) -> Any:
             if self._module_hook:  # it could not be traced
                 self._module_hook.remove()
+            self._was_entered = self.stepper.mode.is_entered
             with self.stepper.mode.lifted():
                 return original(*args)
+
+        def make_guards(original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+            """They must hold under the mode, or each call would compile again."""
+            mode = self.stepper.mode
+            with ExitStack() as stack:
+                if self._was_entered and not guards_ignore_modes(torch):
+                    stack.enter_context(mode.paused())
+                    stack.callback(mode.leave)
+                    mode.enter()
+                original(*args, **kwargs)
 
         def compile_graph(
             original: Callable[..., Any], owner: Any, graph: Any, /, *args: Any
@@ -206,6 +218,7 @@ class Steps:
 
         with (
             patched(dynamo.convert_frame.CatchErrorsWrapper, "__call__", convert),
+            patched(dynamo.guards.CheckFunctionManager, "__init__", make_guards),
             patched(dynamo.output_graph.OutputGraph, "call_user_compiler", compile_graph),
         ):
             yield

@@ -14,10 +14,10 @@ from ...replay.base import place
 from ...replay.tape import Entry, Kernel, Line, Op, Tap, View
 from ..ledger import Blame
 from .collectives import Message
-from .comparison import FLOOR, Comparison, Gap, dot, length
+from .comparison import FLOOR, Comparison, Discrepancy, dot, length
 from .reader import changes_of
 from .record import Node
-from .replay import Replay
+from .replay import StepReplay
 from .surrogates import has_a_step, is_piecewise_constant
 
 SHORT, LONG = 1e-6, 1e-3
@@ -25,7 +25,7 @@ SHORT, LONG = 1e-6, 1e-3
 
 
 @dataclass(frozen=True)
-class Culprit:
+class Accusation:
     blame: Blame
     call: Node | None = None
     """If it is one whose own backward is wrong."""
@@ -42,7 +42,9 @@ class Inspection:
         taps = [y for x in graph.nodes for y in x.outputs.values()]
         taps += (y for x in self.calls for y in (*x.inputs.values(), *x.exits.values()))
         inputs = (y for x in self.calls for y in x.inputs.values())
-        self.replay = Replay(graph, comparison.reading, [*flows, *inputs], taps) if taps else None
+        self.replay = (
+            StepReplay(graph, comparison.reading, [*flows, *inputs], taps) if taps else None
+        )
 
     def surrogates(self) -> set[Definition]:
         found = set()
@@ -51,12 +53,13 @@ class Inspection:
                 gaps = self._gaps_of(call).values()
                 is_flat = self._has_dy(call) and not any(gap.size for gap in gaps)
                 if any(gap.formula.any() for gap in gaps) and (
-                    is_piecewise_constant(self.graph, call) or (is_flat and has_a_step(self.graph, call))
+                    is_piecewise_constant(self.graph, call)
+                    or (is_flat and has_a_step(self.graph, call))
                 ):
                     found.add(call.definition)
         return found
 
-    def culprit(self) -> Culprit | None:
+    def culprit(self) -> Accusation | None:
         if self.graph.step.ranks > 1:
             return self._among_ranks()
         if not (first := self._first_wrong):
@@ -65,8 +68,14 @@ class Inspection:
         consumers = self._consumers(tap)
         scopes = [self.graph.scopes[entry] for entry in consumers]
         calls = [x for scope in scopes if scope.node for x in scope.node.lineage if x.is_call]
-        calls += (x for x in self.calls if any(y.view.buffer is tap.view.buffer for y in x.inputs.values()))
-        calls += self.calls if self.graph.step.is_transformed else ()  # whose other nodes are hidden
+        calls += (
+            x
+            for x in self.calls
+            if any(y.view.buffer is tap.view.buffer for y in x.inputs.values())
+        )
+        calls += (
+            self.calls if self.graph.step.is_transformed else ()
+        )  # whose other nodes are hidden
         nested = [x for x in self.calls if any(outer in calls for outer in x.lineage)]
         wrong = [x for x in nested if self._is_wrong(x)]
         innermost = [x for x in wrong if not any(x in list(y.lineage)[1:] for y in wrong)]
@@ -77,7 +86,7 @@ class Inspection:
             return self._of_call(innermost[0])
         if hooks:
             name, line = hooks[0].name, (hooks[0].file, hooks[0].line)
-            return Culprit(_blame(name, line, "", "this hook changes the gradient"))
+            return Accusation(_blame(name, line, "", "this hook changes the gradient"))
         return next(self._of_consumers(tap, consumers), None)
 
     def is_confirmed(self, call: Node) -> bool:
@@ -91,11 +100,13 @@ class Inspection:
             return True
         size = sum(length(self.replay.values_at[tap].nan_to_num(0, 0, 0)) for tap in gaps) or 1.0
         unit, margin = size / sum(map(length, directions.values())), abs(claimed - true) / 4
-        dys = {y: dy for y in call.outputs.values() if (dy := self.replay.adjoints_at[y]) is not None}
+        dys = {
+            y: dy for y in call.outputs.values() if (dy := self.replay.adjoints_at[y]) is not None
+        }
 
         def value(step: float) -> float:
             shifts = {tap: step * unit * v for tap, v in directions.items()}
-            ys = Replay(self.graph, self.comparison.reading, dys, shifts=shifts).values_at
+            ys = StepReplay(self.graph, self.comparison.reading, dys, shifts=shifts).values_at
             return sum(float((ys[y] * dy)[dy != 0].sum()) for y, dy in dys.items()) / unit
 
         here = value(0)
@@ -151,42 +162,60 @@ class Inspection:
         own = (x for x in self.graph.nodes if not x.is_call)
         return [x for x in own if any(y.view.buffer in made for y in x.outputs.values())]
 
-    def _of_call(self, call: Node) -> Culprit:
+    def _of_call(self, call: Node) -> Accusation:
         why = "its backward is not the derivative of its forward"
         if call.hooks and not (call.definition or call.recomputes):
             hook = call.hooks[0]
-            return Culprit(_blame(hook.name, (hook.file, hook.line), call.module, "this hook changes the gradient"))
+            return Accusation(
+                _blame(
+                    hook.name, (hook.file, hook.line), call.module, "this hook changes the gradient"
+                )
+            )
         if call.recomputes:
             why = "what its backward recomputes is not what its forward did"
-        return Culprit(_blame_on(call, why), call)
+        return Accusation(_blame_on(call, why), call)
 
-    def _of_consumers(self, tap: Tap, consumers: list[Entry]) -> Iterator[Culprit]:
+    def _of_consumers(self, tap: Tap, consumers: list[Entry]) -> Iterator[Accusation]:
         graph = self.graph
         for entry in consumers:
             scope = graph.scopes[entry]
             calls = [x for x in (scope.node.lineage if scope.node else ()) if x.is_call]
-            is_input = any(x.view.buffer is tap.view.buffer for y in calls for x in y.inputs.values())
+            is_input = any(
+                x.view.buffer is tap.view.buffer for y in calls for x in y.inputs.values()
+            )
             if calls and calls[-1].recomputes:
                 yield self._of_call(calls[-1])
             elif calls and not (is_input and graph.dys(calls[-1])):
                 why = "its forward reads a tensor that needs a gradient, and autograd does not know"
-                yield Culprit(_blame_on(calls[-1], why))
+                yield Accusation(_blame_on(calls[-1], why))
             elif isinstance(entry, Kernel) and not calls:
                 why = "the kernel runs outside any autograd function, so no gradient passes it"
-                yield Culprit(_blame(entry.launch.kernel.__name__, scope.line, scope.module, why))
+                yield Accusation(
+                    _blame(entry.launch.kernel.__name__, scope.line, scope.module, why)
+                )
         for node in self._nodes_of(consumers):
-            redone = (x for x in graph.entries if graph.scopes[x].is_backward and graph.scopes[x].line[0])
+            redone = (
+                x for x in graph.entries if graph.scopes[x].is_backward and graph.scopes[x].line[0]
+            )
             made = {view.buffer for entry in redone for view in entry.writes}
-            if any(view.buffer in made for entry in self._backward_of(node) for view in entry.reads):
-                yield Culprit(_blame_on(node, "it is given other values than its forward had, as by a checkpoint"))
+            if any(
+                view.buffer in made for entry in self._backward_of(node) for view in entry.reads
+            ):
+                yield Accusation(
+                    _blame_on(
+                        node, "it is given other values than its forward had, as by a checkpoint"
+                    )
+                )
         for entry in consumers:
             scope = graph.scopes[entry]
             name = entry.overload.overloadpacket.__name__ if isinstance(entry, Op) else "a kernel"
             is_sent = isinstance(entry.writes[0].buffer, Message)
             why = "the gradient that comes back from here is not the derivative"
-            yield Culprit(_blame("a collective" if is_sent else name, scope.line, scope.module, why))
+            yield Accusation(
+                _blame("a collective" if is_sent else name, scope.line, scope.module, why)
+            )
 
-    def _overwriter(self, node: Node) -> Culprit | None:
+    def _overwriter(self, node: Node) -> Accusation | None:
         """What wrote a tensor between a node's forward and the backward that reads it."""
         graph = self.graph
         start = min(map(graph.positions.__getitem__, node.outputs.values()))
@@ -198,11 +227,15 @@ class Inspection:
                     scope = graph.scopes[writer]
                     is_between = start < graph.positions[writer] < graph.positions[entry]
                     is_own = scope.is_backward and scope.node is node
-                    if is_between and not is_own and any(x.buffer is buffer for x in changes_of(writer)):
+                    if (
+                        is_between
+                        and not is_own
+                        and any(x.buffer is buffer for x in changes_of(writer))
+                    ):
                         why = f"it overwrites a tensor that {node.name} has saved for its backward"
                         if scope.node and scope.node.is_call:
-                            return Culprit(_blame_on(scope.node, why))
-                        return Culprit(_blame("a write in place", scope.line, scope.module, why))
+                            return Accusation(_blame_on(scope.node, why))
+                        return Accusation(_blame("a write in place", scope.line, scope.module, why))
         return None
 
     def _backward_of(self, node: Node) -> list[Entry]:
@@ -210,11 +243,19 @@ class Inspection:
         own = (x for x, scope in scopes if scope.is_backward and scope.node is node)
         return [entry for entry in own if not isinstance(entry, Tap)]
 
-    def _among_ranks(self) -> Culprit | None:
+    def _among_ranks(self) -> Accusation | None:
         """Each rank's share of a gradient is a convention, so only a local call can be convicted."""
         for call in self.calls:
-            made = (view.buffer for entry in self.graph.inside(call) for view in (*entry.reads, *entry.writes))
-            sent = (view.buffer for entry in self._backward_of(call) for view in (*entry.reads, *entry.writes))
+            made = (
+                view.buffer
+                for entry in self.graph.inside(call)
+                for view in (*entry.reads, *entry.writes)
+            )
+            sent = (
+                view.buffer
+                for entry in self._backward_of(call)
+                for view in (*entry.reads, *entry.writes)
+            )
             is_local = not any(isinstance(x, Message) for x in (*made, *sent))
             if call.definition and is_local and self._is_wrong(call):
                 return self._of_call(call)
@@ -235,7 +276,7 @@ class Inspection:
             return False
         return any(gap.is_wrong for gap in self._gaps_of(call).values())
 
-    def _gaps_of(self, call: Node) -> dict[Tap, Gap]:
+    def _gaps_of(self, call: Node) -> dict[Tap, Discrepancy]:
         """For each input, its dx beside what the call truly adds to its gradient."""
         replay, found = self.replay, dict[View, tuple[Tap, Tensor, Tensor]]()
         assert replay
@@ -250,9 +291,18 @@ class Inspection:
             true = true if after is None or tap.view.buffer in changed else true - after
             first, earlier, _ = found.get(tap.view, (tap, zeros, true))
             if dx is None or dx.shape == zeros.shape:
-                found[tap.view] = first, earlier if dx is None else earlier + dx, true * self._factor(call)
-        slack = 1e-9 * max((float(true.abs().max()) for *_, true in found.values() if true.numel()), default=0.0)
-        return {tap: Gap(dx, true, slack, FLOOR + self.comparison.accept) for tap, dx, true in found.values()}
+                found[tap.view] = (
+                    first,
+                    earlier if dx is None else earlier + dx,
+                    true * self._factor(call),
+                )
+        slack = 1e-9 * max(
+            (float(true.abs().max()) for *_, true in found.values() if true.numel()), default=0.0
+        )
+        return {
+            tap: Discrepancy(dx, true, slack, FLOOR + self.comparison.accept)
+            for tap, dx, true in found.values()
+        }
 
     def _factor(self, call: Node) -> float:
         """Of the dy that it got to the true one, which over several ranks need not be 1."""
@@ -266,7 +316,9 @@ class Inspection:
 
 def _blame_on(node: Node, why: str) -> Blame:
     if node.definition and node.definition.file:
-        return Blame(node.name, printable(node.definition.place(Path.cwd())), node.module, why, True)
+        return Blame(
+            node.name, printable(node.definition.place(Path.cwd())), node.module, why, True
+        )
     return _blame(node.name, node.line, node.module, why)
 
 

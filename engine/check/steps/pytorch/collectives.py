@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from ...frameworks.plain import Tensor
 from ...replay.base import Unreplayable
 from ...replay.tape import Buffer, Entry, Given, Line, Op, View, copying
 from ...replay.torch_record import aten, named
-from .record import Receive, Record, Scope, Send, Step
+from .record import Receive, Scope, Send, Step, StepTape
 
 _REDUCTIONS = "sum", "avg", "product", "min", "max"
 """In the order of `ReduceOp`."""
@@ -132,9 +132,12 @@ class Exchange:
 
 def joined(steps: Sequence[Step]) -> Step:
     """The ranks' steps as one, in which a message is a buffer like any other."""
-    record, messages = Record(), dict[str, View]()
+    record, messages = StepTape(), dict[str, View]()
     pending = [
-        [(e, replace(s, rank=x.rank) if x.rank else s) for e, s in zip(x.record.entries, x.record.scopes)][::-1]
+        [
+            (e, replace(s, rank=x.rank) if x.rank else s)
+            for e, s in zip(x.record.entries, x.record.scopes)
+        ][::-1]
         for x in steps
     ]
     while any(pending):

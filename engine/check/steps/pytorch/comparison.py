@@ -14,7 +14,7 @@ from ...reductions import ratio
 from ...replay.tape import Tap
 from .graph import Graph
 from .record import Node, Parameter
-from .replay import Reading, Replay
+from .replay import Interpretation, StepReplay
 from .replicas import Replicas
 
 FLOOR = 1e-5
@@ -26,7 +26,7 @@ CANCELLED = 1e-6
 
 
 @dataclass
-class Gap:
+class Discrepancy:
     """Between a gradient's formula and the truth."""
 
     formula: Tensor
@@ -78,13 +78,13 @@ class Gap:
 @dataclass
 class Comparison:
     graph: Graph
-    reading: Reading
+    reading: Interpretation
     replicas: Replicas
     accept: float = 0.0
-    gaps: dict[Parameter, Gap] = field(default_factory=dict)
+    gaps: dict[Parameter, Discrepancy] = field(default_factory=dict)
     rounding: dict[Parameter, float] = field(default_factory=dict)
     """In norm, and not relative."""
-    word_gaps: dict[Tap, Gap] = field(default_factory=dict)
+    word_gaps: dict[Tap, Discrepancy] = field(default_factory=dict)
     """Of the dys of what is taken at its word. Nothing before that would show them wrong."""
 
     def __post_init__(self) -> None:
@@ -93,11 +93,11 @@ class Comparison:
         values = [x.gradient for x in parameters if x.gradient]
         values += (twin.formula for twin in graph.twins)
         adjoints = [tap for x in parameters for tap in (*x.origins, *x.retired)]
-        self.replay = Replay(graph, self.reading, values, [*adjoints, *(y for *_, y in words)])
+        self.replay = StepReplay(graph, self.reading, values, [*adjoints, *(y for *_, y in words)])
         formulas = {x: self._formula_of(x) for x in parameters}
         own = {x: self.adjoint_of(x.origins, formulas[x]) for x in parameters}
         self.factor, self.assumptions, pairs = self.replicas.paired(formulas, own)
-        self.gaps = {x: Gap(*pairs[x], share=FLOOR + self.accept) for x in parameters}
+        self.gaps = {x: Discrepancy(*pairs[x], share=FLOOR + self.accept) for x in parameters}
         self.largest = max((gap.typical for gap in self.gaps.values()), default=0.0)
         for parameter, gap in self.gaps.items():
             self.rounding[parameter] = self._rounding_of(parameter, formulas[parameter])
@@ -136,10 +136,12 @@ class Comparison:
 
     def adjoint_of(self, taps: Iterable[Tap], like: Tensor) -> Tensor:
         found = (self.replay.adjoints_at[tap] for tap in taps)
-        parts = [x.reshape(like.shape) for x in found if x is not None and x.numel() == like.numel()]
+        parts = [
+            x.reshape(like.shape) for x in found if x is not None and x.numel() == like.numel()
+        ]
         return sum(parts[1:], parts[0]) if parts else torch.zeros_like(like)
 
-    def gap_of(self, replay: Replay, node: Node, slot: int) -> Gap | None:
+    def gap_of(self, replay: StepReplay, node: Node, slot: int) -> Discrepancy | None:
         """Of a node's dy. None where the two cannot be set side by side."""
         true, dy = replay.adjoints_at[node.outputs[slot]], replay.total(self.graph.dys(node), slot)
         if true is None and dy is None:
@@ -150,7 +152,7 @@ class Comparison:
             return None
         if self.graph.step.ranks > 1 and (size := length(true)) and dy.any():
             true = true * dot(dy, true) / size**2
-        return Gap(dy, true, NOTHING * self.largest, FLOOR + self.accept)
+        return Discrepancy(dy, true, NOTHING * self.largest, FLOOR + self.accept)
 
     @property
     def _checked_words(self) -> list[Node]:
@@ -158,7 +160,7 @@ class Comparison:
         return [node for node in self.graph.nodes if node in words]
 
     @property
-    def _all(self) -> Sequence[Gap]:
+    def _all(self) -> Sequence[Discrepancy]:
         return [*self.gaps.values(), *self.word_gaps.values()]
 
     def _formula_of(self, parameter: Parameter) -> Tensor:

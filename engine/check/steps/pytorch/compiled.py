@@ -9,7 +9,6 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -17,15 +16,14 @@ from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import get_gradient_edge
 from torch.utils._pytree import tree_leaves
 
-from ...definitions import Definition
 from ...frameworks.plain import Tensor
 from ...replay.base import Unreplayable
 from ...replay.shadows import is_dense
 from ...replay.tape import Line, Op, copying
-from ...replay.torch_record import CHOOSERS, is_collective
+from ...replay.torch_record import CHOOSERS
 from .draws import Draws
 from .gradients import tapped
-from .mode import Mode, unobserved
+from .mode import StepMode, unobserved
 from .reader import address_of, is_inexact, local_of
 from .record import Node, Twin
 from .scribe import Scribe
@@ -39,12 +37,13 @@ FAR = 8
 class Compiled:
     """Stands for what a back end made of one graph."""
 
-    def __init__(self, mode: Mode, graph: Any) -> None:
+    def __init__(self, mode: StepMode, graph: Any) -> None:
         """`graph` is about to be compiled, which may change it."""
         self.mode = mode
         self.graph = torch.fx.GraphModule(graph, copy.deepcopy(graph.graph))
         self.communicates = any(
-            "c10d" in str(node.target) or "distributed" in str(getattr(node.target, "__module__", ""))
+            "c10d" in str(node.target)
+            or "distributed" in str(getattr(node.target, "__module__", ""))
             for node in graph.graph.nodes
         )
 
@@ -56,9 +55,11 @@ class Compiled:
                 return compiled(*inputs)
         tensors = [x for x in tree_leaves(inputs) if isinstance(x, torch.Tensor)]
         if self.communicates or not all(map(is_dense, tensors)):
-            scribe.problem = "its compiled code communicates, or takes tensors of a class of their own"
+            scribe.problem = (
+                "its compiled code communicates, or takes tensors of a class of their own"
+            )
             return compiled(*inputs)
-        run = _Run(self, scribe, inputs)
+        run = _Invocation(self, scribe, inputs)
         with run.guarded():
             run.copy_inputs()
         with mode.paused(), _diverted(mode, run.draws.note):
@@ -69,7 +70,7 @@ class Compiled:
 
 
 @dataclass
-class _Run:
+class _Invocation:
     owner: Compiled
     scribe: Scribe
     inputs: Sequence[Any]
@@ -100,7 +101,9 @@ class _Run:
             for k, x in enumerate(self.inputs):
                 if isinstance(x, torch.Tensor) and x.requires_grad and torch.is_grad_enabled():
                     x = self.leaves[k] = unobserved(self._continued, x)
-                is_shared = not isinstance(x, torch.Tensor) or isinstance(self.inputs[k], torch.nn.Parameter)
+                is_shared = not isinstance(x, torch.Tensor) or isinstance(
+                    self.inputs[k], torch.nn.Parameter
+                )
                 self.copies.append(x if is_shared else _cloned(x))
 
     def _continued(self, tensor: Tensor) -> Tensor:
@@ -123,22 +126,38 @@ class _Run:
         ):
             own = _Interpreter(self.owner, scribe).run(*self.copies)
         ops = (x.overload for x in scribe.entries[start:] if isinstance(x, Op))
-        self.has_kinks = any(x.overloadpacket in CHOOSERS or any(k in x.name() for k in _KINKED) for x in ops)
-        dtypes = {y.buffer.dtype for x in scribe.entries[start:] if isinstance(x, Op) for y in x.writes}
+        self.has_kinks = any(
+            x.overloadpacket in CHOOSERS or any(k in x.name() for k in _KINKED) for x in ops
+        )
+        dtypes = {
+            y.buffer.dtype for x in scribe.entries[start:] if isinstance(x, Op) for y in x.writes
+        }
         self.eps = max((torch.finfo(x).eps for x in dtypes if x.is_floating_point), default=0.0)
         unobserved(self._join, list(outputs), list(own))
 
     def _join(self, outputs: list[Any], own: list[Any]) -> None:
-        scribe, given = self.scribe, {address_of(x) for x in self.inputs if isinstance(x, torch.Tensor)}
+        scribe, given = (
+            self.scribe,
+            {address_of(x) for x in self.inputs if isinstance(x, torch.Tensor)},
+        )
         moment = scribe.look_around(is_taping=True)
         self.node.line, self.node.module = moment.place.line, moment.place.module
-        changed = [(x, y) for x, y in zip(self.inputs, self.copies) if isinstance(x, torch.Tensor) and y._version and not isinstance(x, torch.nn.Parameter)]
+        changed = [
+            (x, y)
+            for x, y in zip(self.inputs, self.copies)
+            if isinstance(x, torch.Tensor) and y._version and not isinstance(x, torch.nn.Parameter)
+        ]
         pairs = [(x, y) for x, y in zip(outputs, own) if isinstance(x, torch.Tensor)]
         grad_fn = None
         for output, twin in [*changed, *pairs]:
             if self.draws.count and is_inexact(output) and _are_far(output, twin, self.eps):
-                raise Unreplayable("its outputs differ, as they do where the compiler draws its own random numbers")
-            base, own_base = (x._base if x._is_view() and not _is_compiled(output.grad_fn) else x for x in (output, twin))
+                raise Unreplayable(
+                    "its outputs differ, as they do where the compiler draws its own random numbers"
+                )
+            base, own_base = (
+                x._base if x._is_view() and not _is_compiled(output.grad_fn) else x
+                for x in (output, twin)
+            )
             if _is_compiled(base.grad_fn) and own_base is not None and own_base.shape == base.shape:
                 grad_fn, self.outputs[base.output_nr] = base.grad_fn, own_base
                 output, twin = base, own_base
@@ -173,11 +192,19 @@ class _Run:
         if mode.active is not scribe or not scribe.backward:
             self.outputs = {}
             return
-        pairs = [(y, dys[k]) for k, y in self.outputs.items() if dys[k] is not None and y.requires_grad]
+        pairs = [
+            (y, dys[k]) for k, y in self.outputs.items() if dys[k] is not None and y.requires_grad
+        ]
         with self.guarded(), _only(mode):
             ys, own = [y for y, _ in pairs], [_cloned(dy) for _, dy in pairs]
             keeps = torch._C._autograd._get_current_graph_task_keep_graph()
-            found = torch.autograd.grad(ys, list(self.leaves.values()), own, retain_graph=keeps, allow_unused=True) if pairs else ()
+            found = (
+                torch.autograd.grad(
+                    ys, list(self.leaves.values()), own, retain_graph=keeps, allow_unused=True
+                )
+                if pairs
+                else ()
+            )
             self.gradients = {k: dx for k, dx in zip(self.leaves, found) if dx is not None}
             self.outputs = self.outputs if keeps else {}
         self.is_following = mode.local.is_paused = True
@@ -199,10 +226,28 @@ class _Run:
                     continue
                 own = torch.zeros_like(leaf) if own is None else own
                 tap, uncompiled = tapped(scribe, own)
-                compiled = torch.zeros_like(uncompiled) if dx is None else scribe.constant_values(dx)
-                scribe.record.twins.append(Twin(self.node, scribe.backward or 0, tap, compiled, uncompiled, self.has_kinks, cancelled * own.numel() ** 0.5))
+                compiled = (
+                    torch.zeros_like(uncompiled) if dx is None else scribe.constant_values(dx)
+                )
+                scribe.record.twins.append(
+                    Twin(
+                        self.node,
+                        scribe.backward or 0,
+                        tap,
+                        compiled,
+                        uncompiled,
+                        self.has_kinks,
+                        cancelled * own.numel() ** 0.5,
+                    )
+                )
                 if dx is not None:
-                    scribe.add(copying(replace(tap.view, stop=None), scribe.shadows.wrote(local_of(dx)), scribe.line()))
+                    scribe.add(
+                        copying(
+                            replace(tap.view, stop=None),
+                            scribe.shadows.wrote(local_of(dx)),
+                            scribe.line(),
+                        )
+                    )
 
 
 class _Interpreter(torch.fx.Interpreter):  # type: ignore[misc]
@@ -241,7 +286,10 @@ def _is_compiled(grad_fn: Any) -> bool:
 def _are_far(a: Tensor, b: Tensor, eps: float) -> bool:
     a, b = (torch.view_as_real(x) if x.is_complex() else x for x in (a.detach(), b.detach()))
     a, b = (x.double().nan_to_num(0, 0, 0) for x in (a, b))
-    return bool(a.shape != b.shape or torch.dist(a, b) > max(1e-3, FAR * eps) * b.norm() + 1e-6 * a.numel() ** 0.5)
+    return bool(
+        a.shape != b.shape
+        or torch.dist(a, b) > max(1e-3, FAR * eps) * b.norm() + 1e-6 * a.numel() ** 0.5
+    )
 
 
 def _cloned(tensor: Tensor) -> Tensor:
@@ -256,7 +304,7 @@ def _devices(inputs: Sequence[Any]) -> list[Any]:
 
 
 @contextmanager
-def _only(mode: Mode) -> Iterator[None]:
+def _only(mode: StepMode) -> Iterator[None]:
     """The script's own modes must not see its ops twice."""
     with torch.utils._python_dispatch._disable_current_modes():
         mode.enter()
@@ -267,7 +315,7 @@ def _only(mode: Mode) -> Iterator[None]:
 
 
 @contextmanager
-def _diverted(mode: Mode, diversion: Callable[..., Any]) -> Iterator[None]:
+def _diverted(mode: StepMode, diversion: Callable[..., Any]) -> Iterator[None]:
     outer, mode.local.diversion = mode.local.diversion, diversion
     try:
         yield

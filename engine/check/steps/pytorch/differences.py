@@ -9,7 +9,7 @@ import torch
 from ...frameworks.plain import Tensor
 from ...replay.tape import Tap
 from .comparison import Comparison, dot, length
-from .replay import Replay
+from .replay import StepReplay
 
 STEP = 1e-4
 """Relative to each parameter."""
@@ -21,12 +21,14 @@ def distance_from_whole(comparison: Comparison) -> float:
     gaps = {x: gap for x, gap in comparison.gaps.items() if x.origins and length(gap.formula)}
     graph, generator = comparison.graph, torch.Generator().manual_seed(0)
     dys = {y: comparison.replay.values_at[dy] for y, dy in graph.losses}
-    values = Replay(graph, comparison.reading, [x.origins[0] for x in gaps]).values_at
-    least = min((length(gap.formula) * _size(values[x.origins[0]]) for x, gap in gaps.items()), default=0.0)
+    values = StepReplay(graph, comparison.reading, [x.origins[0] for x in gaps]).values_at
+    least = min(
+        (length(gap.formula) * _size(values[x.origins[0]]) for x, gap in gaps.items()), default=0.0
+    )
 
     def loss(shifts: dict[Tap, Tensor], step: float) -> float:
         moved = {tap: step * shift for tap, shift in shifts.items()}
-        found = Replay(graph, comparison.reading, dys, shifts=moved).values_at
+        found = StepReplay(graph, comparison.reading, dys, shifts=moved).values_at
         return sum(dot(found[y], dy) for y, dy in dys.items())
 
     errors = []

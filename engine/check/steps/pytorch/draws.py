@@ -34,11 +34,17 @@ class Draws:
     def repeat(self, op: Any, args: Any, kwargs: Any, run: Callable[[], Any]) -> Any:
         """Where it cannot, the outputs will differ."""
         result = run()
-        if not (isinstance(op, torch._ops.OpOverload) and is_random(op, args, kwargs) and self._queue):
+        if not (
+            isinstance(op, torch._ops.OpOverload) and is_random(op, args, kwargs) and self._queue
+        ):
             return result
         own, given = result[-1] if isinstance(result, tuple) else result, named(op, args, kwargs)
         drawn = self._queue.popleft()
-        drawn = _from_seed(drawn, own, is_normal="randn" in op.name()) if isinstance(drawn, int) else drawn
+        drawn = (
+            _from_seed(drawn, own, is_normal="randn" in op.name())
+            if isinstance(drawn, int)
+            else drawn
+        )
         if drawn.shape != own.shape:
             return result
         is_uniform = drawn.is_floating_point() and not ((drawn == 0) | (drawn == 1)).all()
@@ -57,7 +63,11 @@ def _from_seed(seed: int, like: Tensor, is_normal: bool) -> Tensor:
     key = seed & _WORD, 0 if like.is_cpu else seed >> 32 & _WORD
     words = _philox(key, np.arange(like.numel(), dtype=np.uint64))[:2]
     bits = (x.astype(np.uint32).view(np.int32) for x in words)
-    first, second = ((x & 0x7FFFFFFF if like.is_cpu else np.where(x < 0, ~x, x)).astype(np.float32) * np.float32(4.6566127342e-10) for x in bits)
+    first, second = (
+        (x & 0x7FFFFFFF if like.is_cpu else np.where(x < 0, ~x, x)).astype(np.float32)
+        * np.float32(4.6566127342e-10)
+        for x in bits
+    )
     if is_normal:
         radius, angle = (1 - first, 1 - second) if like.is_cpu else (first.clip(1e-7), second)
         first = np.sqrt(-2 * np.log(radius)) * np.cos(2 * np.pi * angle)

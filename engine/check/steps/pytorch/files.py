@@ -3,8 +3,8 @@
 import pickle
 from dataclasses import replace
 from functools import cache
-from types import EllipsisType
 from pathlib import Path
+from types import EllipsisType
 from typing import Any
 
 import torch
@@ -36,7 +36,12 @@ def save_step(step: Step, path: Path, pickled: Any) -> None:
         if hasattr(value, "kernel"):
             views = value.found(tape.View)
             bare = value.mapped(tape.View, lambda *_: Ellipsis)
-            return ["launch", code(value.kernel), code(replace(bare, kernel=None)), encoder.encoded(views)]
+            return [
+                "launch",
+                code(value.kernel),
+                code(replace(bare, kernel=None)),
+                encoder.encoded(views),
+            ]
         raise InputError(f"an op is given a {type(value).__name__}, which cannot be saved")
 
     def code(value: Any) -> int:
@@ -65,7 +70,10 @@ def read_step(path: Path) -> Step:
                 namespace, name, overload = value.split(".")
                 return getattr(getattr(getattr(torch.ops, namespace), name), overload)
             if kind == "launch":
-                views, launch = iter(decoder.decoded(rest[1])), replace(code(rest[0]), kernel=code(value))
+                views, launch = (
+                    iter(decoder.decoded(rest[1])),
+                    replace(code(rest[0]), kernel=code(value)),
+                )
                 return launch.mapped(EllipsisType, lambda *_: next(views))
             if kind in ("tensor", "constant"):
                 return tensors[value] if kind == "tensor" else getattr(torch, value)

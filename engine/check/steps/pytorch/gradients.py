@@ -64,7 +64,9 @@ class Pending:
         layouts = getattr(self.leaf, "placements", ())
         parameter.shard_axis = next((x.dim for x in layouts if x.is_shard()), None)
         parameter.is_replicated = any(not x.is_shard() for x in layouts)
-        parameter.is_partial = any(x.is_partial() for x in getattr(self.leaf.grad, "placements", ()))
+        parameter.is_partial = any(
+            x.is_partial() for x in getattr(self.leaf.grad, "placements", ())
+        )
         names, shapes = (getattr(self.leaf, name, ()) for name in ("_fqns", "_shapes"))
         owner = self.name.rpartition(".")[0]
         parameter.members = [(f"{owner}.{x}".lstrip("."), tuple(y)) for x, y in zip(names, shapes)]
@@ -84,7 +86,11 @@ def is_linear(op: Any, args: Sequence[Any]) -> bool:
 
 def on_host(gradient: Tensor | None) -> Tensor | None:
     """A copy as real numbers, or None for zeros."""
-    if gradient is None or is_freed(gradient) or not (dense := local_of(gradient).detach().to_dense()).any():
+    if (
+        gradient is None
+        or is_freed(gradient)
+        or not (dense := local_of(gradient).detach().to_dense()).any()
+    ):
         return None
     dense = dense.to("cpu", copy=True)
     return torch.view_as_real(dense.resolve_conj()) if dense.is_complex() else dense
@@ -95,14 +101,18 @@ def tapped(scribe: Scribe, tensor: Tensor) -> tuple[Tap, Tensor]:
     if is_dense(local):
         view = scribe.read(local, is_own=True)
         known = scribe.shadows.find(local) is view.buffer
-        return scribe.tap(view), scribe.shadows.values(view) if known else view.of(view.buffer.initial)
+        return scribe.tap(view), scribe.shadows.values(view) if known else view.of(
+            view.buffer.initial
+        )
     view = scribe.constant(local)
     target = View(Buffer(view.buffer.dtype, view.buffer.size), 0, view.shape, view.strides)
     scribe.add(Given(target, values := view.of(view.buffer.initial), "a sparse gradient"))
     return scribe.tap(target), values
 
 
-def aligned(scribe: Scribe, tensor: Tensor, like: Tensor, batches: dict[int, int]) -> tuple[Tap, Tensor]:
+def aligned(
+    scribe: Scribe, tensor: Tensor, like: Tensor, batches: dict[int, int]
+) -> tuple[Tap, Tensor]:
     """Under `vmap`: summed over the batches that `like` lacks, and laid out as it is."""
     tap, values = tapped(scribe, tensor)
     if not batches:
@@ -112,7 +122,9 @@ def aligned(scribe: Scribe, tensor: Tensor, like: Tensor, batches: dict[int, int
     sizes = {-level: size for level, size in batches.items()} | sizes
     extra = [-level for level in batches if -level not in wanted]
     shape = tuple(sizes[axis] for axis in (*extra, *wanted))
-    spread = View(view.buffer, view.offset, shape, tuple(strides.get(x, 0) for x in (*extra, *wanted)))
+    spread = View(
+        view.buffer, view.offset, shape, tuple(strides.get(x, 0) for x in (*extra, *wanted))
+    )
     if not extra:
         return scribe.tap(spread), values.as_strided(shape, spread.strides, view.offset)
     kept, axes = shape[len(extra) :], list(range(len(extra)))
@@ -164,7 +176,9 @@ def _edit(shipped: Tensor | None, given: Tensor | None) -> tuple[float, bool]:
     now = torch.view_as_real(now.resolve_conj()) if now.is_complex() else now
     if now.shape != shipped.shape or torch.equal(now, shipped.to(now.dtype)):
         return 1.0, now.shape != shipped.shape
-    a, b = (x.reshape(-1).to(torch.promote_types(x.dtype, now.dtype)).float() for x in (shipped, now))
+    a, b = (
+        x.reshape(-1).to(torch.promote_types(x.dtype, now.dtype)).float() for x in (shipped, now)
+    )
     old, new = (float(torch.linalg.vector_norm(x, dtype=torch.float64)) for x in (a, b))
     if not old:
         return 1.0, bool(new)

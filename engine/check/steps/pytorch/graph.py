@@ -7,10 +7,10 @@ from typing import cast
 
 import torch
 
-from ...replay.tape import Buffer, Entry, Given, Op, Stop, Tap, View
+from ...replay.tape import Buffer, Entry, Given, Op, StopGradient, Tap, View
 from ...replay.torch_record import aten
 from .collectives import Message
-from .record import Backward, Flow, Node, Step, Twin
+from .record import Backward, Node, NodeGradient, Step, Twin
 
 _COPIES = {aten.clone, aten._to_copy, aten.copy_, aten.cat, aten.stack}
 _SCALINGS = {aten.mul, aten.mul_, aten.div, aten.div_, aten.neg, aten.add, aten.add_, aten.sum}
@@ -40,7 +40,7 @@ class Graph:
         return [pair for x in passes for pair in zip(x.outputs, x.dys)]
 
     @cached_property
-    def _continuations(self) -> dict[Backward, set[Stop]]:
+    def _continuations(self) -> dict[Backward, set[StopGradient]]:
         """As in a pipeline: the output was handed on, and its dy is the gradient that came back.
 
         With each, the stop-gradients that only served to hand it on.
@@ -77,13 +77,15 @@ class Graph:
         return False
 
     def last_writer(self, buffer: Buffer, before: Entry) -> Entry | None:
-        earlier = (x for x in self.writers[buffer][::-1] if self.positions[x] < self.positions[before])
+        earlier = (
+            x for x in self.writers[buffer][::-1] if self.positions[x] < self.positions[before]
+        )
         return next(earlier, None)
 
-    # Stop-gradients
+    # StopGradient-gradients
 
     @cached_property
-    def stops(self) -> frozenset[Stop]:
+    def stops(self) -> frozenset[StopGradient]:
         """Those that the user wrote, on the way to a loss."""
         record, forward = self.step.record, self.sliced(y for y, _ in self.losses)
         found = {view.stop for entry in forward for view in entry.reads if view.stop}
@@ -92,13 +94,13 @@ class Graph:
 
     # Nodes
 
-    def dys(self, node: Node) -> list[Flow]:
+    def dys(self, node: Node) -> list[NodeGradient]:
         return self._of_this_step(self._second_runs.get(node, node).dys)
 
-    def dxs(self, node: Node) -> list[Flow]:
+    def dxs(self, node: Node) -> list[NodeGradient]:
         return self._of_this_step(self._second_runs.get(node, node).dxs)
 
-    def _of_this_step(self, flows: Iterable[Flow]) -> list[Flow]:
+    def _of_this_step(self, flows: Iterable[NodeGradient]) -> list[NodeGradient]:
         return [flow for flow in flows if flow.backward in self._numbers[self._rank_of(flow.tap)]]
 
     def _rank_of(self, entry: Entry) -> int:
@@ -116,7 +118,9 @@ class Graph:
         """Those on the way to a loss, the last first, which is the order of the backward."""
         forward = self.sliced((y for y, _ in self.losses), self.step.record.nodes)
         found = [x for x in self.step.record.nodes if any(y in forward for y in x.outputs.values())]
-        return sorted(found, key=lambda x: -max(map(self.positions.__getitem__, x.outputs.values())))
+        return sorted(
+            found, key=lambda x: -max(map(self.positions.__getitem__, x.outputs.values()))
+        )
 
     @cached_property
     def _second_runs(self) -> dict[Node, Node]:

@@ -11,17 +11,17 @@ from dataclasses import replace
 
 from ...definitions import Definition
 from ...replay.base import Unreplayable, place
-from ...replay.tape import Stop
+from ...replay.tape import StopGradient
 from ..ledger import Blame, Judgement, Ledger
-from .blame import Culprit, Inspection
+from .blame import Accusation, Inspection
 from .collectives import joined
-from .comparison import Comparison, Gap, length
+from .comparison import Comparison, Discrepancy, length
 from .differences import distance_from_whole
 from .graph import Graph
 from .record import Node, Parameter, Step
-from .replay import Keeps, Reading
+from .replay import Interpretation, Keeps
 from .replicas import Replicas
-from .verdict import MINOR, MOST_ROUNDING, Findings, judgement_of, undecided
+from .verdict import MINOR, MOST_ROUNDING, Explanation, judgement_of, undecided
 
 MOST_READINGS = 8
 MOST_TRIALS = 24, 4
@@ -39,19 +39,21 @@ def judge(steps: Sequence[Step], ledger: Ledger, is_cheap: bool) -> Judgement:
     try:
         return _Judge(Graph(step), ledger, is_cheap).judgement()
     except Unreplayable as problem:
-        if __import__("os").environ.get("DBG"): __import__("traceback").print_exc()
+        if __import__("os").environ.get("DBG"):
+            __import__("traceback").print_exc()
         return undecided(step, str(problem))
     except MemoryError:
         return undecided(step, "its replay ran out of memory")
     except Exception as error:  # one odd step must not cost the script, or the other verdicts
-        if __import__("os").environ.get("DBG"): __import__("traceback").print_exc()
+        if __import__("os").environ.get("DBG"):
+            __import__("traceback").print_exc()
         return undecided(step, f"its check raised {error!r}")
 
 
 class _Judge:
     def __init__(self, graph: Graph, ledger: Ledger, is_cheap: bool) -> None:
         self.graph, self.ledger, self.is_cheap = graph, ledger, is_cheap
-        self.findings = Findings()
+        self.findings = Explanation()
 
     def judgement(self) -> Judgement:
         graph, trusts = self.graph, self.ledger.declarations.trusts
@@ -61,9 +63,13 @@ class _Judge:
         words = self._words([*trusted, *opaque, *(x for x in hooked if x.is_call)])
         self._leave_out(words)
         self.replicas = Replicas(graph)
-        comparison = self._first_comparison(Reading(graph.stops, words, hooked))
+        comparison = self._first_comparison(Interpretation(graph.stops, words, hooked))
         for _ in range(MOST_READINGS):
-            if comparison.agrees or comparison.replay.foreign or not (better := self._reread(comparison)):
+            if (
+                comparison.agrees
+                or comparison.replay.foreign
+                or not (better := self._reread(comparison))
+            ):
                 break
             comparison = better
         if comparison.agrees and graph.step.number == 1 and not self.findings.is_implicit:
@@ -84,14 +90,16 @@ class _Judge:
             hidden |= reads - {tap.view.buffer for tap in call.inputs.values()}
         parameters, trusts = graph.step.parameters, self.ledger.declarations.trusts
         left = [x for x in parameters if any(map(trusts, x.hooks))]
-        left += (x for x in parameters if x.gradient and any(y.view.buffer in hidden for y in x.origins))
+        left += (
+            x for x in parameters if x.gradient and any(y.view.buffer in hidden for y in x.origins)
+        )
         parameters[:] = [x for x in parameters if x not in left]
         self.findings.left_out += (x.name for x in left)
 
-    def _compared(self, reading: Reading) -> Comparison:
+    def _compared(self, reading: Interpretation) -> Comparison:
         return Comparison(self.graph, reading, self.replicas, self.ledger.accept)
 
-    def _first_comparison(self, reading: Reading) -> Comparison:
+    def _first_comparison(self, reading: Interpretation) -> Comparison:
         """Decisions are made anew if they can be, since forward and backward then make them alike."""
         for keeps in Keeps.NOTHING, Keeps.INDICES:
             with suppress(Unreplayable):
@@ -147,24 +155,28 @@ class _Judge:
         if not distance < min(SOLVER, comparison.distance / 10):
             return False
         for parameter, gap in comparison.gaps.items():
-            comparison.gaps[parameter] = Gap(gap.formula, gap.formula, gap.slack, gap.share + distance)
-        self.findings.notes.append(f"the gradient is that of what runs under no_grad at {solvers[0]} too")
+            comparison.gaps[parameter] = Discrepancy(
+                gap.formula, gap.formula, gap.slack, gap.share + distance
+            )
+        self.findings.notes.append(
+            f"the gradient is that of what runs under no_grad at {solvers[0]} too"
+        )
         self.findings.is_implicit = True
         return True
 
-    def _trusting(self, reading: Reading, definitions: set[Definition]) -> Comparison:
+    def _trusting(self, reading: Interpretation, definitions: set[Definition]) -> Comparison:
         words = self._words([x for x in self.graph.nodes if x.definition in definitions])
         self._leave_out(words)
         self.replicas = Replicas(self.graph)
         return self._compared(replace(reading, words=reading.words | words))
 
-    def _stale(self, comparison: Comparison) -> Culprit | None:
+    def _stale(self, comparison: Comparison) -> Accusation | None:
         for parameter in comparison.wrong:
             if comparison.adjoint_of(parameter.retired, comparison.gaps[parameter].true).any():
                 old = parameter.retired[-1].view.buffer
                 scope = self.graph.scopes[self.graph.readers[old][0]]
                 why = "the loss comes from a copy that was made before the optimizer's last step, as autocast's cache is"
-                return Culprit(Blame(parameter.name, place(*scope.line), scope.module, why))
+                return Accusation(Blame(parameter.name, place(*scope.line), scope.module, why))
         return None
 
     def _with_stops_opened(self, comparison: Comparison) -> Comparison | None:
@@ -187,12 +199,20 @@ class _Judge:
         stops = sorted(comparison.reading.stops, key=lambda stop: stop.line)
         by_line = {x.line: frozenset(y for y in stops if y.line == x.line) for x in stops}
         is_each = self.is_cheap and len(by_line) <= MOST_TRIALS[1]
-        groups: list[frozenset[Stop]] = [*by_line.values()] if is_each else [frozenset(stops)]
+        groups: list[frozenset[StopGradient]] = (
+            [*by_line.values()] if is_each else [frozenset(stops)]
+        )
         for group in filter(None, groups):
             with suppress(Unreplayable):
                 opened = self._compared(replace(comparison.reading, stops=frozenset(stops) - group))
                 gaps = opened.gaps.values()
-                error, size = (sum(x**2 for x in each) ** 0.5 for each in ([g.error for g in gaps], [max(g.size, length(g.formula)) for g in gaps]))
+                error, size = (
+                    sum(x**2 for x in each) ** 0.5
+                    for each in (
+                        [g.error for g in gaps],
+                        [max(g.size, length(g.formula)) for g in gaps],
+                    )
+                )
                 if opened.wrong and error > 1e-3 * size:
                     sites = ", ".join(sorted({place(*stop.line) for stop in group})[:4])
                     yield f"the stop-gradient at {sites} changes the gradient by {error / size:.0%}"

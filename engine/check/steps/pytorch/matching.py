@@ -44,10 +44,15 @@ class Whole:
     def joinings(self, shape: tuple[int, ...]) -> Iterator["Whole"]:
         """The ways in which parts with no known layout could make up that shape."""
         sizes = [x.shape for x in self.parts]
-        if all(len(x) == 1 for x in sizes) and sum(x[0] for x in sizes) == torch.Size(shape).numel():
+        if (
+            all(len(x) == 1 for x in sizes)
+            and sum(x[0] for x in sizes) == torch.Size(shape).numel()
+        ):
             yield replace(self, axis=0, shape=shape)
         for axis in range(len(shape)) if all(len(x) == len(shape) for x in sizes) else ():
-            others = all(x[:axis] + x[axis + 1 :] == shape[:axis] + shape[axis + 1 :] for x in sizes)
+            others = all(
+                x[:axis] + x[axis + 1 :] == shape[:axis] + shape[axis + 1 :] for x in sizes
+            )
             if others and sum(x[axis] for x in sizes) == shape[axis]:
                 yield replace(self, axis=axis)
 
@@ -102,12 +107,19 @@ def _fitting(a: Whole, b: Whole) -> Iterator[tuple[Whole, Whole]]:
         return
     for one, other, order in (a, b, 1), (b, a, -1):
         if other.is_joined and one.axis is None and len(one.replicas) > 1:
-            ways = (x for parts in (one.parts, one.replicas) for x in replace(one, parts=parts).joinings(_shape_of(other)))
+            ways = (
+                x
+                for parts in (one.parts, one.replicas)
+                for x in replace(one, parts=parts).joinings(_shape_of(other))
+            )
             yield from ((x, other)[::order] for x in ways if start_alike(x, other))  # type: ignore[misc]
 
 
 def _shape_of(whole: Whole) -> tuple[int, ...]:
-    meta = {x: torch.empty(x.values.shape if x.values is not None else 0, device="meta") for x in whole.parts}
+    meta = {
+        x: torch.empty(x.values.shape if x.values is not None else 0, device="meta")
+        for x in whole.parts
+    }
     return tuple(whole.of(meta).shape)
 
 

@@ -26,7 +26,7 @@ class _Local(threading.local):
     """Runs an op in its own way. It takes the op, its arguments, and what would have run it."""
 
 
-class Mode(TorchDispatchMode):  # type: ignore[misc]
+class StepMode(TorchDispatchMode):  # type: ignore[misc]
     supports_higher_order_operators = True
 
     def __init__(self) -> None:
@@ -136,7 +136,7 @@ class Mode(TorchDispatchMode):  # type: ignore[misc]
         with _disable_current_modes():
             return scribe.on_launch(launch, run)
 
-    def _restack(self, bottom: list["Mode"]) -> bool:
+    def _restack(self, bottom: list["StepMode"]) -> bool:
         users = [mode for mode in _stack() if not hasattr(mode, "_mode_key")]
         if (self in users) != bool(bottom):
             for _ in users:

@@ -48,7 +48,9 @@ class Place:
         """These calls pass no dispatcher, so only the code shows them."""
         if not self.code:
             return False
-        return bool(_ESCAPES.intersection(self.code.co_names)) or self.line[1] in _numpy_lines(self.code)
+        return bool(_ESCAPES.intersection(self.code.co_names)) or self.line[1] in _numpy_lines(
+            self.code
+        )
 
 
 class Places:
@@ -73,7 +75,13 @@ class Places:
         module = self.path_of(*ends) if ends else ""
         if not users:
             return Place(NOWHERE, module, None, is_sharding, len(modules))
-        return Place((users.f_code.co_filename, users.f_lineno), module, users.f_code, is_sharding, len(modules))
+        return Place(
+            (users.f_code.co_filename, users.f_lineno),
+            module,
+            users.f_code,
+            is_sharding,
+            len(modules),
+        )
 
     def path_of(self, module: Any, root: Any) -> str:
         """A bare index, or no path at all, needs the class."""
@@ -106,7 +114,9 @@ class Places:
                 owners.append((name, paths))
         names = {id(x): name for name, x in reversed(variables) if id(x) in wanted}
         for owner, paths in reversed(owners):
-            is_clear = len(paths) == len(wanted) and all(path[0].isidentifier() for path in paths.values())
+            is_clear = len(paths) == len(wanted) and all(
+                path[0].isidentifier() for path in paths.values()
+            )
             names |= {key: path if is_clear else f"{owner}.{path}" for key, path in paths.items()}
         return names
 
@@ -133,7 +143,11 @@ def _unwrapped(module: Any) -> Any:
         ("torch.nn.parallel", "torch._dynamo", "torch.distributed")
     )
     inner = list(module._modules.values())
-    return _unwrapped(inner[0]) if is_wrapper and len(inner) == 1 and not module._parameters else module
+    return (
+        _unwrapped(inner[0])
+        if is_wrapper and len(inner) == 1 and not module._parameters
+        else module
+    )
 
 
 def _plain(path: str) -> str:

@@ -18,10 +18,10 @@ from ...frameworks.plain import Tensor
 from ...frameworks.torch_graph import native_definition
 from ...replay.base import place
 from ...replay.shadows import flat_of, is_dense, view_of
-from ...replay.tape import Buffer, Entry, Given, Kernel, Line, Op, Stop, Tap, View, copying
+from ...replay.tape import Buffer, Entry, Given, Kernel, Line, Op, StopGradient, Tap, View, copying
 from ...replay.torch_record import Writer, aten
 from .places import Place, Places
-from .record import Node, Receive, Record, Scope, Send
+from .record import Node, Receive, Scope, Send, StepTape
 
 Leaf = tuple[int, int]
 """The addresses of a tensor and of its storage."""
@@ -46,7 +46,7 @@ class _Tag:
     """On one tensor and its views, unlike others on the same storage."""
 
     storage: int
-    stop: Stop | None = None
+    stop: StopGradient | None = None
     alias: Buffer | None = None
     """A copy that stands for its storage, so that it has an adjoint of its own."""
     is_stand_in: bool = False
@@ -64,7 +64,7 @@ class _Local(threading.local):
 class Reader(Writer):
     def __init__(self) -> None:
         super().__init__()
-        self.record, self.places, self.local = Record(), Places(), _Local()
+        self.record, self.places, self.local = StepTape(), Places(), _Local()
         self.entries = self.record.entries
         self.key = object()
         """Of its nodes, in the metadata of PyTorch's."""
@@ -248,7 +248,9 @@ class Reader(Writer):
     def stand_in(self, leaf: Tensor, tensor: Tensor) -> None:
         """The leaf is one for autograd alone."""
         tag = self._tag_of(tensor)
-        self._tags[leaf._cdata] = _Tag(address_of(leaf), None, tag.alias if tag else None, is_stand_in=True)
+        self._tags[leaf._cdata] = _Tag(
+            address_of(leaf), None, tag.alias if tag else None, is_stand_in=True
+        )
 
     def track(self, view: View) -> None:
         """A tensor on this buffer that needs no gradient is cut off from it."""
@@ -277,10 +279,10 @@ class Reader(Writer):
         if op.overloadpacket in (aten.detach, aten.detach_):
             is_users = bool(here.code) if moment.is_backward else not here.is_sharding
             is_real = is_users and (argument.requires_grad or self.is_wanted(argument))
-            stop = Stop(here.line, is_inner=bool(moment.call)) if is_real else None
+            stop = StopGradient(here.line, is_inner=bool(moment.call)) if is_real else None
             return _Tag(bare.storage, stop, bare.alias, is_transformed=moment.is_transformed)
         if argument.requires_grad and not (moment.is_taping or moment.call or here.is_sharding):
-            return replace(bare, stop=Stop(here.line, False))
+            return replace(bare, stop=StopGradient(here.line, False))
         return bare if tag else None
 
     def cut_off(self, tensor: Tensor) -> None:
@@ -298,7 +300,9 @@ class Reader(Writer):
         copy = Buffer(view.buffer.dtype, view.buffer.size)
         tag = self._tag_of(tensor)
         stop = tag.stop if tag and tensor.is_leaf and not when_viewed else None
-        self.add(copying(replace(View.whole(view.buffer), stop=stop), View.whole(copy), self.line()))
+        self.add(
+            copying(replace(View.whole(view.buffer), stop=stop), View.whole(copy), self.line())
+        )
         self._aliases[own.buffer].add(copy)
         tags = self._returned if when_viewed else self._tags
         tags[tensor._cdata] = _Tag(address_of(tensor), stop, copy)
@@ -338,7 +342,11 @@ class Reader(Writer):
     def _notice_node(self, tensor: Tensor) -> None:
         grad_fn, slot = tensor.grad_fn, tensor.output_nr
         node = self.node_of(grad_fn)
-        if tensor._is_view() and self.is_wanted(tensor) and self.shadows.find(tensor) not in self.makers:
+        if (
+            tensor._is_view()
+            and self.is_wanted(tensor)
+            and self.shadows.find(tensor) not in self.makers
+        ):
             return
         was_wanted, view = self.is_wanted(tensor), replace(self.read(tensor), stop=None)
         if self.is_older(grad_fn):
@@ -355,7 +363,7 @@ class Reader(Writer):
             node = maker
             if native:
                 node.name, node.definition = native.name, native
-                self.record.false_stops.append(Stop(node.line, False))
+                self.record.false_stops.append(StopGradient(node.line, False))
                 self.record.nodes.append(node)
         elif tensor._is_view():
             return
@@ -378,7 +386,7 @@ class Reader(Writer):
         if old.buffer is not new.buffer and old.shape == new.shape:
             line, shape = self.line(), new.shape
             zeros = View(Buffer(new.buffer.dtype, tensor.numel()), 0, shape, dense_strides(shape))
-            stopped = replace(old, stop=Stop(line))
+            stopped = replace(old, stop=StopGradient(line))
             self.add(Op(aten.sub.Tensor, (old, stopped), {}, [zeros], [], [None], line))
             self.add(Op(aten.add_.Tensor, (new, zeros), {}, [new], [new], [None], line))
             self._tags[tensor._cdata] = _Tag(address_of(tensor))
@@ -387,7 +395,11 @@ class Reader(Writer):
         for leaf, layout in self._leaves[address][1].items() if address in self._leaves else ():
             taps = self.origins[leaf, address]
             fits = layout.offset + extent(layout.shape, layout.strides) <= buffer.size
-            if layout.buffer.dtype == buffer.dtype and fits and not (taps and taps[-1].view.buffer is buffer):
+            if (
+                layout.buffer.dtype == buffer.dtype
+                and fits
+                and not (taps and taps[-1].view.buffer is buffer)
+            ):
                 if buffer not in self.tainted:
                     self.sources.add(buffer)
                 self.tainted.add(buffer)
@@ -408,7 +420,7 @@ class Reader(Writer):
         tag = self._tags.get(tensor._cdata)
         return tag if tag and tag.storage == address_of(tensor) else None
 
-    def _stop_of(self, tensor: Tensor, buffer: Buffer, tag: _Tag | None) -> Stop | None:
+    def _stop_of(self, tensor: Tensor, buffer: Buffer, tag: _Tag | None) -> StopGradient | None:
         moment, region = self.local.moment, self.local.region
         if buffer not in self.tainted or not is_inexact(tensor):
             return None
@@ -416,13 +428,15 @@ class Reader(Writer):
             if not (moment.is_transformed and moment.is_backward):  # as it saves, it detaches
                 return tag.stop
         if moment.call:
-            return Stop(moment.place.line, False, is_inner=True)
+            return StopGradient(moment.place.line, False, is_inner=True)
         if moment.place.is_sharding:
             return None
         if not moment.is_taping:
-            return Stop(region.line if region else moment.place.line, False)
+            return StopGradient(region.line if region else moment.place.line, False)
         is_followed = tensor.requires_grad or tag or moment.is_transformed
-        return Stop(moment.place.line) if buffer in self._tracked and not is_followed else None
+        return (
+            StopGradient(moment.place.line) if buffer in self._tracked and not is_followed else None
+        )
 
     def _written_outside(self, line: Line) -> str:
         near = f" near {place(*line)}" * bool(line[0])
@@ -449,7 +463,7 @@ def is_wrapper(tensor: Tensor) -> bool:
 
 
 def is_freed(tensor: Tensor) -> bool:
-    """As FSDP leaves a parameter between its uses. Reading it would crash."""
+    """As FSDP leaves a parameter between its uses. Interpretation it would crash."""
     local = local_of(tensor)
     if not (is_dense(local) and local.numel()):
         return False

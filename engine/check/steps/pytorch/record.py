@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 
 from ...definitions import Definition
 from ...frameworks.plain import Tensor
-from ...replay.tape import Entry, Line, Stop, Tap, View
+from ...replay.tape import Entry, Line, StopGradient, Tap, View
 
 NOWHERE: Line = "", 0
 
 
 @dataclass(frozen=True)
-class Flow:
+class NodeGradient:
     """A gradient that entered or left a node."""
 
     slot: int
@@ -40,8 +40,8 @@ class Node:
     exits: dict[int, Tap] = field(default_factory=dict)
     """The inputs again, as the call ended."""
     outputs: dict[int, Tap] = field(default_factory=dict)
-    dys: list[Flow] = field(default_factory=list)
-    dxs: list[Flow] = field(default_factory=list)
+    dys: list[NodeGradient] = field(default_factory=list)
+    dxs: list[NodeGradient] = field(default_factory=list)
     fingerprint: float = 0.0
     """Of its outputs, by which a checkpoint's second run of it is found."""
     hooks: list[Definition] = field(default_factory=list)
@@ -101,15 +101,15 @@ class Twin:
 
 
 @dataclass
-class Record:
+class StepTape:
     entries: list[Entry | Send | Receive] = field(default_factory=list)
     scopes: list[Scope] = field(default_factory=list)
     """One for each entry."""
     nodes: list[Node] = field(default_factory=list)
     twins: list[Twin] = field(default_factory=list)
-    recomputed_stops: list[Stop] = field(default_factory=list)
+    recomputed_stops: list[StopGradient] = field(default_factory=list)
     """The inner ones that a backward has run again, and so made real."""
-    false_stops: list[Stop] = field(default_factory=list)
+    false_stops: list[StopGradient] = field(default_factory=list)
     """What looked like `no_grad`, and was the forward of a function in C++."""
 
 
@@ -170,7 +170,7 @@ class Activation:
 @dataclass
 class Step:
     number: int
-    record: Record
+    record: StepTape
     backwards: list[Backward]
     parameters: list[Parameter]
     notes: list[str] = field(default_factory=list)

@@ -12,10 +12,10 @@ import torch
 from ...frameworks.plain import Tensor
 from ...replay.base import Manner, Unreplayable, is_inexact
 from ...replay.machine import Machine, precision_of
-from ...replay.tape import Buffer, Entry, Given, Op, Stop, Tap
+from ...replay.tape import Buffer, Entry, Given, Op, StopGradient, Tap
 from ...replay.torch_record import aten
 from .graph import Graph
-from .record import Flow, Node
+from .record import Node, NodeGradient
 
 _ALONG_AN_AXIS = {aten.max, aten.min, aten.topk, aten.sort, aten.kthvalue, aten.median, aten.cummax}
 _POOLS = {aten.max_pool2d_with_indices: 2, aten.max_pool3d_with_indices: 3}
@@ -31,10 +31,10 @@ class Keeps(IntEnum):
 
 
 @dataclass(frozen=True)
-class Reading:
+class Interpretation:
     """What a step is taken to mean."""
 
-    stops: frozenset[Stop]
+    stops: frozenset[StopGradient]
     words: frozenset[Node] = frozenset()
     """The nodes whose backward is taken at its word."""
     pins: frozenset[Node] = frozenset()
@@ -44,11 +44,11 @@ class Reading:
     """Whether each constant moves by what its rounding may have lost."""
 
 
-class Replay(Machine):
+class StepReplay(Machine):
     def __init__(
         self,
         graph: Graph,
-        reading: Reading,
+        reading: Interpretation,
         values: Iterable[Tap],
         adjoints: Collection[Tap] = (),
         shifts: Mapping[Tap, Tensor] | None = None,
@@ -77,7 +77,7 @@ class Replay(Machine):
         self._on_tap.clear()
         self._adjoints.clear()
 
-    def total(self, flows: Sequence[Flow], slot: int) -> Tensor | None:
+    def total(self, flows: Sequence[NodeGradient], slot: int) -> Tensor | None:
         found = [self.values_at[flow.tap] for flow in flows if flow.slot == slot]
         return sum(found[1:], found[0]) if found else None
 
@@ -97,7 +97,11 @@ class Replay(Machine):
     def initial(self, buffer: Buffer) -> Tensor:
         assert buffer.initial is not None
         is_constant = buffer.dtype.is_floating_point and buffer not in self.graph.sources
-        return _nudged(buffer.initial) if self.reading.nudges and is_constant else super().initial(buffer)
+        return (
+            _nudged(buffer.initial)
+            if self.reading.nudges and is_constant
+            else super().initial(buffer)
+        )
 
     def is_kept(self, decision: Tensor) -> bool:
         is_index = not (decision.is_floating_point() or decision.dtype == torch.bool)

@@ -46,7 +46,9 @@ class Replicas:
         for whole in self.groups:
             groups = [whole]
             if _is_uniform(whole[0]) and len(alike := _by_gradient(formulas, whole)) > 1:
-                are_shards = not whole[0].is_replicated and any(x in self._beside_shards for x in whole)
+                are_shards = not whole[0].is_replicated and any(
+                    x in self._beside_shards for x in whole
+                )
                 groups = alike if are_shards else groups
                 if not whole[0].is_replicated:
                     assumed["shards" if are_shards else "replicas"].append(whole[0].name)
@@ -89,7 +91,9 @@ class Replicas:
 
 
 def _digest(parameter: Parameter) -> object:
-    if parameter.values is None or (parameter.shard_axis is not None and not parameter.is_replicated):
+    if parameter.values is None or (
+        parameter.shard_axis is not None and not parameter.is_replicated
+    ):
         return id(parameter)
     bits = parameter.values.contiguous().reshape(-1).view(torch.uint8).numpy()
     return parameter.shape, hashlib.sha1(bits).digest()
@@ -100,7 +104,9 @@ def _is_uniform(parameter: Parameter) -> bool:
     return bool(len(flat) and (flat == flat[0]).all())
 
 
-def _by_gradient(formulas: Mapping[Parameter, Tensor], group: Sequence[Parameter]) -> list[list[Parameter]]:
+def _by_gradient(
+    formulas: Mapping[Parameter, Tensor], group: Sequence[Parameter]
+) -> list[list[Parameter]]:
     """Those that get the same one, together."""
     found: list[list[Parameter]] = []
     for x in group:

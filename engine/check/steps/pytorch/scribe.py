@@ -16,17 +16,17 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .....kernels.errors import printable
-from ...definitions import Definition
+from ...definitions import Definition, callers
 from ...frameworks.plain import Tensor
 from ...replay.base import FEW, Unreplayable, place
 from ...replay.shadows import is_dense
-from ...replay.tape import Line, Stop
+from ...replay.tape import Line, StopGradient
 from ...replay.torch_record import BLANKS, aten, is_random, mutated_by
 from .collectives import Channels
 from .reader import Moment, Reader, address_of, changes_of, is_freed, is_inexact, local_of
-from .record import Activation, Flow, Node, Receive, Send
+from .record import Activation, Node, NodeGradient, Receive, Send
 
-Run = Callable[[], Any]
+Action = Callable[[], Any]
 _OVERWRITERS = {aten.copy_, aten.fill_, aten.zero_, aten._foreach_copy_, aten._foreach_zero_}
 _VENDORS = "mkldnn", "cudnn", "miopen"
 _IDLE_OPS = 5000
@@ -58,7 +58,7 @@ class Scribe(Reader):
         self.origin: tuple[Line, str] | None = None
         """The line and the module that a compiled graph's op came from."""
         self.channels, self._swept = channels, 0
-        self._recomputed: dict[Node, dict[Stop, bool]] = {}
+        self._recomputed: dict[Node, dict[StopGradient, bool]] = {}
 
     @contextmanager
     def guarded(self) -> Iterator[None]:
@@ -66,7 +66,8 @@ class Scribe(Reader):
             with torch._C.DisableTorchFunction(), torch._C._DisableFuncTorch():
                 yield
         except Exception as error:
-            if __import__("os").environ.get("DBG"): __import__("traceback").print_exc()
+            if __import__("os").environ.get("DBG"):
+                __import__("traceback").print_exc()
             is_known = isinstance(error, Unreplayable)
             why = str(error) if is_known else f"recording it raised {error!r}"
             self.problem = self.problem or printable(why.partition("\n")[0])
@@ -74,7 +75,9 @@ class Scribe(Reader):
     def look_around(self, *, is_taping: bool | None = None) -> Moment:
         local, here = self.local, self.places.here()
         if self.origin and self.origin[0][0]:
-            here = replace(here, line=self.origin[0], module=self.origin[1] or here.module, code=None)
+            here = replace(
+                here, line=self.origin[0], module=self.origin[1] or here.module, code=None
+            )
         running = torch._C._current_autograd_node() if self.backward else None
         is_backward = bool(self.backward) and torch._C._current_graph_task_id() >= 0
         local.moment = Moment(
@@ -94,7 +97,7 @@ class Scribe(Reader):
 
     # Ops
 
-    def on_op(self, op: Any, args: Any, kwargs: Any, run: Run) -> Any:
+    def on_op(self, op: Any, args: Any, kwargs: Any, run: Action) -> Any:
         tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
         enter, is_idle = None, False
         with self.guarded():
@@ -115,7 +118,11 @@ class Scribe(Reader):
         """Whether an op has nothing to do with a step, as those that prepare the data have not."""
         if self.is_live or self.backward or self.local.calls or self.draws is not None:
             return False
-        if self.is_distributed or any(x.requires_grad or not is_dense(x) for x in tensors) or _is_transformed():
+        if (
+            self.is_distributed
+            or any(x.requires_grad or not is_dense(x) for x in tensors)
+            or _is_transformed()
+        ):
             return False
         return not any(self.is_wanted(x) or self.shadows.find(x) for x in tensors)
 
@@ -141,9 +148,8 @@ class Scribe(Reader):
         if is_view or torch.Tag.inplace_view in op.tags or op.overloadpacket in BLANKS:
             return None
         mutated = list(filter(is_dense, mutated_by(op, args, kwargs)))
-        if op is aten.copy_.default and mutated and self.shadows.find(args[0]) in self.arrivals:
-            if not self.is_wanted(args[1]):  # gloo ends some collectives so, as they are waited for
-                return None
+        if mutated and self._ends_a_collective(op, mutated[0], tensors):
+            return None
         if mutated and not (moment.call or moment.is_backward):
             self.on_write(op, args, mutated)
         is_tracked = moment.is_taping and any(x.requires_grad for x in tensors)
@@ -181,6 +187,13 @@ class Scribe(Reader):
 
         return enter
 
+    def _ends_a_collective(self, op: Any, target: Tensor, tensors: list[Tensor]) -> bool:
+        """gloo copies some results into place, and averages them, as they are waited for."""
+        if self.shadows.find(target) not in self.arrivals:
+            return False
+        is_waiting = next(callers()).f_code.co_filename.endswith("distributed_c10d.py")
+        return is_waiting or (op is aten.copy_.default and not self.is_wanted(tensors[1]))
+
     def _is_recorded(
         self, op: Any, tensors: list[Tensor], mutated: list[Tensor], moment: Moment
     ) -> bool:
@@ -212,7 +225,9 @@ class Scribe(Reader):
             self.blanks[address_of(results[0])] = StorageWeakRef(results[0].untyped_storage()), line
         if node := self._hand_written(moment):
             is_brought_in = op is aten.lift_fresh.default and is_inexact(results[0])
-            if is_brought_in and (results[0].numel() > FEW or not results[0].untyped_storage().resizable()):
+            if is_brought_in and (
+                results[0].numel() > FEW or not results[0].untyped_storage().resizable()
+            ):
                 node.opaque = node.opaque or "some of its tensors are computed outside PyTorch"
             elif moment.place.lets_values_out:
                 node.opaque = node.opaque or "some of its values leave their tensors"
@@ -242,13 +257,15 @@ class Scribe(Reader):
         if node and node in self._recomputed:
             stops = self._recomputed[node]
             if op.overloadpacket is aten.detach and moment.is_taping and tensors[0].requires_grad:
-                stops[Stop(line, is_inner=True)] = True
-            stop = Stop(line, False, is_inner=True)
+                stops[StopGradient(line, is_inner=True)] = True
+            stop = StopGradient(line, False, is_inner=True)
             stops[stop] = stops.get(stop, True) and not moment.is_taping
         is_own = node in self._recomputed and node and node.definition
         if not (is_own or moment.is_taping or op.is_view):
             leaf = getattr(torch._C._current_autograd_node(), "variable", None)
-            hooks = node.hooks if node else self.leaf_hooks.setdefault(getattr(leaf, "_cdata", 0), [])
+            hooks = (
+                node.hooks if node else self.leaf_hooks.setdefault(getattr(leaf, "_cdata", 0), [])
+            )
             if moment.place.function not in hooks:
                 hooks.append(moment.place.function)
 
@@ -266,8 +283,12 @@ class Scribe(Reader):
             results = [y for y in tree_leaves(result) if isinstance(y, torch.Tensor)]
             for slot, y in enumerate([*results, *mutated]):
                 if is_dense(y):
-                    self.give(view := self.shadows.wrote(y), f"a result of {node.name}{near}: {why}")
-                    if is_inexact(y) and slot < len(results) and not moment.is_backward or moment.is_taping:
+                    self.give(
+                        view := self.shadows.wrote(y), f"a result of {node.name}{near}: {why}"
+                    )
+                    if (
+                        is_inexact(y) and slot < len(results) and not moment.is_backward
+                    ) or moment.is_taping:
                         node.outputs[slot], self.makers[view.buffer] = self.tap(view), node
             node.fingerprint = _fingerprint(results)
             self.record.nodes.append(node)
@@ -276,7 +297,7 @@ class Scribe(Reader):
 
     # Kernels and collectives
 
-    def on_launch(self, launch: Any, run: Run) -> Any:
+    def on_launch(self, launch: Any, run: Action) -> Any:
         given = None
         with self.guarded():
             moment, tensors = self.look_around(), launch.found(torch.Tensor)
@@ -301,7 +322,7 @@ class Scribe(Reader):
         self.blanks.pop(address_of(tensor), None)
         return self.read(tensor, is_overwritten=is_blank)
 
-    def on_collective(self, op: Any, args: Any, kwargs: Any, run: Run) -> Any:
+    def on_collective(self, op: Any, args: Any, kwargs: Any, run: Action) -> Any:
         exchange = None
         with self.guarded():
             moment = self.look_around()
@@ -351,7 +372,11 @@ class Scribe(Reader):
     def begin_call(self, node: Node, context: Any, args: Sequence[Any], is_taping: bool) -> None:
         with self.guarded():
             moment = self.look_around(is_taping=is_taping)
-            node.line, node.module, node.parent = moment.place.line, moment.place.module, moment.call
+            node.line, node.module, node.parent = (
+                moment.place.line,
+                moment.place.module,
+                moment.call,
+            )
             tensors = [x for x in args if isinstance(x, torch.Tensor)]
             node.is_taped = any(x.requires_grad for x in tensors)
             self.is_live |= is_taping and not moment.is_backward
@@ -359,7 +384,9 @@ class Scribe(Reader):
                 for slot, tensor in enumerate(tensors):
                     self.notice(tensor)
                     local = local_of(tensor)
-                    is_known = is_dense(local) and (self.is_wanted(local) or self.shadows.find(local))
+                    is_known = is_dense(local) and (
+                        self.is_wanted(local) or self.shadows.find(local)
+                    )
                     if is_known and is_inexact(local) and not is_freed(local):
                         node.inputs[slot] = self.tap(self.read(local))
                 self.record.nodes.append(node)
@@ -380,7 +407,9 @@ class Scribe(Reader):
         self, node: Node, given: list[Tensor], outputs: Sequence[Any], is_taping: bool
     ) -> None:
         tensors = {k: local_of(y) for k, y in enumerate(outputs) if isinstance(y, torch.Tensor)}
-        tensors = {k: y for k, y in tensors.items() if is_inexact(y) and is_dense(y) and not is_freed(y)}
+        tensors = {
+            k: y for k, y in tensors.items() if is_inexact(y) and is_dense(y) and not is_freed(y)
+        }
         inputs = {slot: local_of(given[slot]) for slot in node.inputs}
         for tensor in inputs.values():  # a kernel may have written it
             if not is_freed(tensor):
@@ -411,12 +440,18 @@ class Scribe(Reader):
             if moment.is_backward or not self.is_live:
                 return
             path, depth = moment.place.module, moment.place.depth
-            given = [(x, True) for x in args if depth == 1 and not getattr(x, "requires_grad", True)]
-            first = [(y, False) for y in outputs if isinstance(y, torch.Tensor) and y.is_floating_point()][:1]
+            given = [
+                (x, True) for x in args if depth == 1 and not getattr(x, "requires_grad", True)
+            ]
+            first = [
+                (y, False) for y in outputs if isinstance(y, torch.Tensor) and y.is_floating_point()
+            ][:1]
             for tensor, is_input in [*given, *first]:
                 if is_dense(local := local_of(tensor)):
                     tap = self.tap(self.read(local))
-                    self.activations.append(Activation(path, tap, self.constant_values(local), is_input))
+                    self.activations.append(
+                        Activation(path, tap, self.constant_values(local), is_input)
+                    )
 
     def watch_node(self, grad_fn: Any, unobserved: Callable[..., Any]) -> list[Any]:
         """Tap the gradients that it takes and gives. Returns the handles of the hooks."""
@@ -427,7 +462,9 @@ class Scribe(Reader):
             slots = [k for k, (earlier, _) in enumerate(grad_fn.next_functions) if earlier]
             places = dict(zip(slots, slots if node.is_call else range(len(slots))))
             node.wanted = list(places.values())
-            handles.append(grad_fn.register_hook(partial(unobserved, self._enter_dxs, node, places)))
+            handles.append(
+                grad_fn.register_hook(partial(unobserved, self._enter_dxs, node, places))
+            )
         return handles
 
     def on_inner_backward(self) -> None:
@@ -450,10 +487,10 @@ class Scribe(Reader):
             if node.recomputes:
                 self.record.recomputed_stops += (stop for stop, holds in stops.items() if holds)
 
-    def _flows(self, gradients: dict[int, Tensor | None]) -> list[Flow]:
+    def _flows(self, gradients: dict[int, Tensor | None]) -> list[NodeGradient]:
         found = ((slot, local_of(x)) for slot, x in gradients.items() if x is not None)
         dense = [(slot, x) for slot, x in found if is_dense(x)]
-        return [Flow(slot, self.tap(self.read(x)), self.backward or 0) for slot, x in dense]
+        return [NodeGradient(slot, self.tap(self.read(x)), self.backward or 0) for slot, x in dense]
 
 
 def _is_transformed() -> bool:
@@ -473,7 +510,9 @@ def _runs_on_host(op: Any) -> bool:
 
 def _draws_inside(op: Any, tensors: list[Tensor]) -> bool:
     has_one_draw = len(op._schema.returns) == 1 and not any(x.requires_grad for x in tensors)
-    return not (has_one_draw or op.overloadpacket in (aten.native_dropout, aten.bernoulli)) and not _name(op).endswith(("_", "_like"))
+    return not (
+        has_one_draw or op.overloadpacket in (aten.native_dropout, aten.bernoulli)
+    ) and not _name(op).endswith(("_", "_like"))
 
 
 def _is_autocasts(tensor: Tensor) -> bool:

@@ -5,7 +5,6 @@ Steps that are due in a row share one tape, since a graph or a cache may outlast
 """
 
 import math
-import threading
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -22,8 +21,16 @@ from ...replay.shadows import is_dense
 from ...replay.tape import Tap
 from ..ledger import CHEAP, Ledger, is_due
 from .collectives import Channels
-from .gradients import Pending, aligned, batches_of, holds_gradient_in, is_linear, masters_for, on_host
-from .mode import Mode, is_capturing, unobserved
+from .gradients import (
+    Pending,
+    aligned,
+    batches_of,
+    holds_gradient_in,
+    is_linear,
+    masters_for,
+    on_host,
+)
+from .mode import StepMode, is_capturing, unobserved
 from .reader import address_of, is_inexact, leaf_of, local_of
 from .record import NOWHERE, Backward, Parameter, Step
 from .scribe import Scribe
@@ -41,9 +48,11 @@ _ACCUMULATOR = torch._C._functions.AccumulateGrad
 
 
 class Stepper:
-    def __init__(self, ledger: Ledger, deliver: Callable[[Step, bool], None], mode: Mode | None = None) -> None:
+    def __init__(
+        self, ledger: Ledger, deliver: Callable[[Step, bool], None], mode: StepMode | None = None
+    ) -> None:
         """`deliver` takes a step, and whether it is cheap to replay."""
-        self.ledger, self._deliver, self.mode = ledger, deliver, mode or Mode()
+        self.ledger, self._deliver, self.mode = ledger, deliver, mode or StepMode()
         self.optimizers, self.stepped = WeakSet[Any](), WeakSet[Any]()
         self._judged: set[int] = set()
         self._unjudged: set[int] = set()
@@ -92,7 +101,12 @@ class Stepper:
         """A process group has been made. A later one begins a job of its own."""
         if self.ranks > 1:
             self.finish(is_cut_short=True)
-            self.ledger.steps, self._is_new, self.has_passed, self.has_stepped = 0, False, False, False
+            self.ledger.steps, self._is_new, self.has_passed, self.has_stepped = (
+                0,
+                False,
+                False,
+                False,
+            )
             self.optimizers.clear()
             self.open()
         self.rank, self.ranks = torch.distributed.get_rank(), torch.distributed.get_world_size()
@@ -131,8 +145,12 @@ class Stepper:
                 scribe.hold(parameter)
 
     def _held(self, optimizers: Iterable[Any]) -> list[Tensor]:
-        found = (x for each in list(optimizers) for group in each.param_groups for x in group["params"])
-        return list({x._cdata: x for x in found if isinstance(x, torch.Tensor) and x.requires_grad}.values())
+        found = (
+            x for each in list(optimizers) for group in each.param_groups for x in group["params"]
+        )
+        return list(
+            {x._cdata: x for x in found if isinstance(x, torch.Tensor) and x.requires_grad}.values()
+        )
 
     def _on_growth(self) -> None:
         """Of a forward that does not fit, only the end is kept."""
@@ -149,7 +167,9 @@ class Stepper:
             scribe.problem = "it is too large for the memory budget, which --step-memory raises"
             return
         if self._pending:
-            self._notes.append("checked in part: only its first backward passes fit the memory budget")
+            self._notes.append(
+                "checked in part: only its first backward passes fit the memory budget"
+            )
             self._judge(list(self._pending.values()), {})
         was_live = scribe.is_live
         fresh = self._start_tape(Channels())
@@ -159,7 +179,9 @@ class Stepper:
 
     def around_backward(self, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """An outermost pass."""
-        scribe = self.mode.scribe if self.mode.is_entered and not self.mode.local.is_paused else None
+        scribe = (
+            self.mode.scribe if self.mode.is_entered and not self.mode.local.is_paused else None
+        )
         accumulates = bool(kwargs.get("accumulate_grad"))
         self.has_passed = True
         if not scribe or scribe.backward or is_capturing():
@@ -217,7 +239,9 @@ class Stepper:
             if accumulates:
                 chosen = {x._cdata for x in args[4] if isinstance(x, torch.Tensor)}
                 shards = self._held(self.optimizers) if self._has_shards else []
-                self._enlist(scribe, [*(x for x in leaves if not chosen or x._cdata in chosen), *shards])
+                self._enlist(
+                    scribe, [*(x for x in leaves if not chosen or x._cdata in chosen), *shards]
+                )
         scribe.backward, scribe.is_transformed = backward.number, any(map(_is_transformed, args[0]))
         return backward
 
@@ -230,9 +254,18 @@ class Stepper:
             leaves, _ = self._walk(scribe, args[0], handles)
             if kwargs.get("accumulate_grad"):
                 scribe.on_inner_backward()
-                self._enlist(scribe, [x for x in leaves if leaf_of(x) in scribe.forward_leaves or isinstance(x, torch.nn.Parameter)])
+                self._enlist(
+                    scribe,
+                    [
+                        x
+                        for x in leaves
+                        if leaf_of(x) in scribe.forward_leaves or isinstance(x, torch.nn.Parameter)
+                    ],
+                )
 
-    def _walk(self, scribe: Scribe, outputs: Any, handles: list[Any]) -> tuple[list[Tensor], set[int]]:
+    def _walk(
+        self, scribe: Scribe, outputs: Any, handles: list[Any]
+    ) -> tuple[list[Tensor], set[int]]:
         """The leaves behind them, and those that nodes older than the tape lead to."""
         leaves, older = [], []
         for node in nodes_behind(outputs):
@@ -257,13 +290,21 @@ class Stepper:
             if not pending:
                 pending = self._pending[leaf._cdata] = Pending(leaf, held)
                 pending.is_stale = held is not None and leaf._cdata in self._used
-            elif held is None and not is_sharded and pending.shipped is not None and pending.shipped.any():
+            elif (
+                held is None
+                and not is_sharded
+                and pending.shipped is not None
+                and pending.shipped.any()
+            ):
                 pending.dropped += pending.backwards if pending.shipped.isfinite().all() else ()
                 pending.backwards, pending.before, pending.is_stale = [], None, False
             if held is None:
                 self._used.discard(leaf._cdata)
             pending.backwards.append(backward)
-            pending.is_final, pending.is_outside = False, pending.is_outside or leaf._cdata in self._outside
+            pending.is_final, pending.is_outside = (
+                False,
+                pending.is_outside or leaf._cdata in self._outside,
+            )
 
     def _end(self, scribe: Scribe, backward: Backward, args: Any, gradients: Any) -> None:
         reached = [x for x in self._pending.values() if backward in x.backwards]
@@ -287,7 +328,9 @@ class Stepper:
         elif not self.optimizers and self.ranks == 1:
             self._judge(reached, {})
 
-    def _judge_returned(self, scribe: Scribe, backward: Backward, args: Any, gradients: Any) -> None:
+    def _judge_returned(
+        self, scribe: Scribe, backward: Backward, args: Any, gradients: Any
+    ) -> None:
         """Those of `autograd.grad`, which no optimizer takes."""
         self._grads, self._has_returned = self._grads + 1, True
         if self._grads > MOST_GRADS or (self.is_exported and self.optimizers and self.ranks > 1):
@@ -315,7 +358,9 @@ class Stepper:
         if tensor.is_leaf:
             return list(scribe.origins[leaf_of(tensor)])
         node = scribe.node_of(tensor.grad_fn)
-        return [node.outputs[tensor.output_nr]] if node and tensor.output_nr in node.outputs else None
+        return (
+            [node.outputs[tensor.output_nr]] if node and tensor.output_nr in node.outputs else None
+        )
 
     def _on_write(self, op: Any, args: Sequence[Any], written: list[Tensor]) -> None:
         """Between the backward and the optimizer, ranks may yet sum their gradients."""
@@ -329,7 +374,9 @@ class Stepper:
                 is_edit = is_updated or not is_linear(op, args)
                 if is_edit and not pending.is_final:
                     pending.take(scribe)
-                pending.is_final = is_edit or (pending.is_final and op is not None and "copy" not in op.name())
+                pending.is_final = is_edit or (
+                    pending.is_final and op is not None and "copy" not in op.name()
+                )
 
     # Optimizers
 
@@ -402,11 +449,19 @@ class Stepper:
 
     def _warn_of_unused(self, scribe: Scribe, held: Sequence[Tensor]) -> None:
         leaves = list(self._pending.values())
-        for backward in {y for x in leaves for y in x.dropped} - {y for x in leaves for y in x.backwards}:
-            self.ledger.warn(f"the gradients of the backward at {place(*backward.line)} are reset before an optimizer uses them")
+        for backward in {y for x in leaves for y in x.dropped} - {
+            y for x in leaves for y in x.backwards
+        }:
+            self.ledger.warn(
+                f"the gradients of the backward at {place(*backward.line)} are reset before an optimizer uses them"
+            )
         known = {x._cdata for x in self._held(self.optimizers)}
         has_copies = any(x._cdata not in self._pending and x.grad is not None for x in held)
-        idle = [x.name for key, x in self._pending.items() if key not in known and isinstance(x.leaf, torch.nn.Parameter)]
+        idle = [
+            x.name
+            for key, x in self._pending.items()
+            if key not in known and isinstance(x.leaf, torch.nn.Parameter)
+        ]
         if idle and not has_copies and not self._has_shards:
             more = f" and {len(idle) - 1} more" * (len(idle) > 1)
             self.ledger.warn(f"no optimizer holds {idle[0]}{more}, so the gradient goes unused")
@@ -414,7 +469,9 @@ class Stepper:
     # Steps
 
     def finish(self, is_cut_short: bool) -> None:
-        if self._pending and not (self.optimizers and self.ranks > 1 and (is_cut_short or self.has_stepped)):
+        if self._pending and not (
+            self.optimizers and self.ranks > 1 and (is_cut_short or self.has_stepped)
+        ):
             with (scribe := self.mode.scribe).guarded():  # type: ignore[union-attr]
                 assert scribe
                 for pending in self._pending.values():
@@ -422,8 +479,12 @@ class Stepper:
                         pending.take(scribe)
             self._judge(list(self._pending.values()), {})
         self.ledger.steps += self._is_new
-        if (count := len(self._unjudged - self._judged)) and not (self.ledger.has_failed or self._has_returned):
-            self.ledger.warn(f"{count} of the parameters that were updated are in no step that was checked")
+        if (count := len(self._unjudged - self._judged)) and not (
+            self.ledger.has_failed or self._has_returned
+        ):
+            self.ledger.warn(
+                f"{count} of the parameters that were updated are in no step that was checked"
+            )
         if self.optimizers and self.has_passed and not (self.has_stepped or is_cut_short):
             self.ledger.warn("no optimizer ever takes a step, so the gradients go unused")
         self.close()
@@ -433,34 +494,63 @@ class Stepper:
         scribe = self.mode.scribe
         assert scribe
         backwards = {y for x in leaves for y in x.backwards}
-        others = [x for x in self._pending.values() if x not in leaves and backwards.issuperset(x.backwards)]
+        others = [
+            x
+            for x in self._pending.values()
+            if x not in leaves and backwards.issuperset(x.backwards)
+        ]
         held = {x._cdata for x in self._held(self.optimizers)}
-        chosen = [*leaves, *(x for x in others if not self._has_shards and not (self.is_exported and x.leaf._cdata not in held))]
-        if self.ranks > 1 and not holders and any(isinstance(x.leaf, torch.nn.Parameter) for x in chosen):
-            chosen = [x for x in chosen if isinstance(x.leaf, torch.nn.Parameter) or x.leaf._cdata in held]
+        chosen = [
+            *leaves,
+            *(
+                x
+                for x in others
+                if not self._has_shards and not (self.is_exported and x.leaf._cdata not in held)
+            ),
+        ]
+        if (
+            self.ranks > 1
+            and not holders
+            and any(isinstance(x.leaf, torch.nn.Parameter) for x in chosen)
+        ):
+            chosen = [
+                x for x in chosen if isinstance(x.leaf, torch.nn.Parameter) or x.leaf._cdata in held
+            ]
         parameters = []
         with scribe.guarded():
             for pending in chosen:
                 is_read = bool(scribe.origins[leaf_of(pending.leaf)])
-                is_outside = pending.is_outside or (scribe.has_older_nodes and not (is_read and pending.gradient))
+                is_outside = pending.is_outside or (
+                    scribe.has_older_nodes and not (is_read and pending.gradient)
+                )
                 if not (is_outside or backwards.intersection(pending.dropped)):
                     if self.is_exported:
                         pending.keep_values()
                     parameters.append(pending.as_parameter(scribe, holders.get(pending)))
                     if pending.gradient:
-                        self._judged.update(x._cdata for x in (pending.leaf, holders.get(pending, pending.leaf)))
+                        self._judged.update(
+                            x._cdata for x in (pending.leaf, holders.get(pending, pending.leaf))
+                        )
         for pending in [*chosen, *(others if self.ranks == 1 else self._pending.copy().values())]:
             if self.ranks == 1 or pending in chosen or pending.leaf._cdata not in held:
                 self._pending.pop(pending.leaf._cdata, None)
         if scribe.has_older_nodes and len(parameters) < len(chosen):
-            why = "only the end of its forward fits the memory budget" if scribe.is_cut else "its forward began before it was recorded"
-            self._notes.append(f"checked in part, for {len(parameters)} of {len(chosen)} parameters: {why}")
+            why = (
+                "only the end of its forward fits the memory budget"
+                if scribe.is_cut
+                else "its forward began before it was recorded"
+            )
+            self._notes.append(
+                f"checked in part, for {len(parameters)} of {len(chosen)} parameters: {why}"
+            )
         if parameters or scribe.problem or self.ranks > 1:
             self._send(scribe, sorted(backwards, key=lambda x: x.number), parameters)
         self._notes.clear()
 
     def _send(self, scribe: Scribe, backwards: list[Backward], parameters: list[Parameter]) -> None:
-        size = scribe.shadows.elements - self._marks[0] + OP * (len(scribe.entries) - self._marks[1])
+        size = (
+            scribe.shadows.elements - self._marks[0] + OP * (len(scribe.entries) - self._marks[1])
+        )
         self._size = max(self._size, size)
         step = Step(self.ledger.steps + 1, scribe.record, backwards, parameters, list(self._notes))
         step.problem, step.is_transformed = scribe.problem, scribe.is_transformed
@@ -497,4 +587,6 @@ class Stepper:
 
 
 def _is_transformed(tensor: Any) -> bool:
-    return isinstance(tensor, torch.Tensor) and torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    return isinstance(tensor, torch.Tensor) and torch._C._functorch.is_functorch_wrapped_tensor(
+        tensor
+    )

@@ -10,7 +10,14 @@ _STATISTICS = {
     *(aten.mean, aten.sum, aten.std, aten.var, aten.linalg_vector_norm),
 }
 """A quantiser may take its scale from its input."""
-_BLIND = {aten.zeros_like, aten.ones_like, aten.full_like, aten.new_zeros, aten.new_ones, aten.new_full}
+_BLIND = {
+    aten.zeros_like,
+    aten.ones_like,
+    aten.full_like,
+    aten.new_zeros,
+    aten.new_ones,
+    aten.new_full,
+}
 
 
 def is_piecewise_constant(graph: Graph, call: Node) -> bool:

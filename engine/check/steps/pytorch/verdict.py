@@ -13,9 +13,9 @@ from ...replay.base import place
 from ...report import InputReport, Report, Resolution, Verdict
 from ..ledger import NAMED, Blame, Judgement, listed
 from .collectives import Message
-from .comparison import FLOOR, NOTHING, Comparison, Gap, length
+from .comparison import FLOOR, NOTHING, Comparison, Discrepancy, length
 from .record import Parameter, Step, Twin
-from .replay import Keeps, Replay
+from .replay import Keeps, StepReplay
 
 MOST_ROUNDING = 0.1
 """Beyond this, a right formula is of little use."""
@@ -32,7 +32,7 @@ SAME_FACTOR = 1e-2
 
 
 @dataclass
-class Findings:
+class Explanation:
     """What the readings of a step have shown."""
 
     blame: Blame | None = None
@@ -51,21 +51,37 @@ def undecided(step: Step, reason: str) -> Judgement:
     return Judgement(step.number, report, place_of(step), notes=tuple(step.notes))
 
 
-def judgement_of(comparison: Comparison, findings: Findings) -> Judgement:
+def judgement_of(comparison: Comparison, findings: Explanation) -> Judgement:
     graph, step = comparison.graph, comparison.graph.step
     rounding = {x: min(y, findings.rounding.get(x, y)) for x, y in comparison.rounding.items()}
-    whole = ratio(math.hypot(*rounding.values()), math.hypot(*(x.size for x in comparison.gaps.values())))
+    whole = ratio(
+        math.hypot(*rounding.values()), math.hypot(*(x.size for x in comparison.gaps.values()))
+    )
     rows = {x: _row(comparison, x, rounding[x], whole) for x in step.parameters}
     notes, blame = [*step.notes, *findings.notes, *comparison.assumptions], None
     if findings.left_out:
-        notes.append(f"not checked, as what is trusted has a hand in them: {listed(findings.left_out)}")
-    if idle := [x.name for x in step.parameters if x.is_held and not x.gradient and rows[x].verdict == Verdict.PASS]:
+        notes.append(
+            f"not checked, as what is trusted has a hand in them: {listed(findings.left_out)}"
+        )
+    if idle := [
+        x.name
+        for x in step.parameters
+        if x.is_held and not x.gradient and rows[x].verdict == Verdict.PASS
+    ]:
         notes.append(f"the loss has no derivative by {listed(idle)}, which got no gradient")
     if comparison.factor != 1:
-        notes.append(f"the gradient is {comparison.factor:.4g} times that of the sum of the ranks' losses")
+        notes.append(
+            f"the gradient is {comparison.factor:.4g} times that of the sum of the ranks' losses"
+        )
     failed = [x for x in rows if rows[x].verdict == Verdict.FAIL]
     doubts = [row for row in rows.values() if row.verdict == Verdict.INCONCLUSIVE]
-    compiled = next(filter(None, (compilers_fault(comparison.replay, twin, comparison.accept) for twin in graph.twins)), None)
+    compiled = next(
+        filter(
+            None,
+            (compilers_fault(comparison.replay, twin, comparison.accept) for twin in graph.twins),
+        ),
+        None,
+    )
     if doubt := _doubt(comparison, findings):
         verdict, reason = Verdict.INCONCLUSIVE, doubt
         rows = {x: replace(row, verdict=verdict) if x in failed else row for x, row in rows.items()}
@@ -78,12 +94,16 @@ def judgement_of(comparison: Comparison, findings: Findings) -> Judgement:
         notes += _suspects(comparison) if not blame and comparison.wrong else ()
     elif doubts or not rows:
         verdict = Verdict.INCONCLUSIVE
-        reason = f"{doubts[0].name}: {doubts[0].reason}" if doubts else "no parameter could be checked"
+        reason = (
+            f"{doubts[0].name}: {doubts[0].reason}" if doubts else "no parameter could be checked"
+        )
     else:
         verdict, reason = Verdict.PASS, ""
     calls = [x for x in graph.nodes if x.definition and graph.with_backward(x)]
     words = comparison.reading.words
-    trusted = {x.definition for x in calls if x.definition and (x.opaque or words.intersection(x.lineage))}
+    trusted = {
+        x.definition for x in calls if x.definition and (x.opaque or words.intersection(x.lineage))
+    }
     trusted -= {x.definition for x in calls if x.recomputes and not words.intersection(x.lineage)}
     return Judgement(
         step.number,
@@ -92,14 +112,16 @@ def judgement_of(comparison: Comparison, findings: Findings) -> Judgement:
         blame,
         tuple(map(printable, notes)),
         () if failed else tuple(map(printable, _warnings(comparison, rows))),
-        frozenset(() if step.is_in_part else {x.definition for x in calls if x.definition} - trusted),
+        frozenset(
+            () if step.is_in_part else {x.definition for x in calls if x.definition} - trusted
+        ),
         frozenset(findings.surrogates),
         frozenset(trusted - findings.surrogates),
         frozenset(findings.carriers),
     )
 
 
-def _doubt(comparison: Comparison, findings: Findings) -> str:
+def _doubt(comparison: Comparison, findings: Explanation) -> str:
     """Why neither agreement nor a mismatch would settle the step."""
     step = comparison.graph.step
     if foreign := comparison.replay.foreign:
@@ -115,23 +137,35 @@ def _doubt(comparison: Comparison, findings: Findings) -> str:
     if step.is_transformed and not (findings.blame and findings.blame.is_hand_written):
         return "its gradient disagrees with a replay, which cannot see all that torch.func does"
     if step.ranks > 1 and not comparison.wrong:
-        return "a function that is taken at its word sits where the ranks' shares cannot be told apart"
+        return (
+            "a function that is taken at its word sits where the ranks' shares cannot be told apart"
+        )
     return ""
 
 
-def _row(comparison: Comparison, parameter: Parameter, rounding: float, whole: float) -> InputReport:
+def _row(
+    comparison: Comparison, parameter: Parameter, rounding: float, whole: float
+) -> InputReport:
     gap, ranks = comparison.gaps[parameter], comparison.graph.step.ranks
     dtype = parameter.shipped.dtype if parameter.shipped is not None else torch.float32
     name = parameter.name + f" on rank {parameter.rank}" * (ranks > 1)
     row = InputReport(name, parameter.shape, str(dtype).removeprefix("torch."), Verdict.PASS)
     if mistake := _mistake(comparison, parameter, gap, rounding):
         error = float((gap.formula - gap.true).abs().max()) if gap.true.numel() else 0.0
-        return replace(row, verdict=Verdict.FAIL, reason=mistake, max_abs_error=error, max_rel_error=gap.disagreement)
+        return replace(
+            row,
+            verdict=Verdict.FAIL,
+            reason=mistake,
+            max_abs_error=error,
+            max_rel_error=gap.disagreement,
+        )
     if gap.typical <= 100 * NOTHING * comparison.largest or not gap.size:
         return replace(row, notes=("the gradient is zero, and so is the true one",))
     formula, share = (gap.allowed + gap.error) / gap.size, rounding / gap.size
     seen = formula + share
-    row = replace(row, max_rel_error=share, rounding=share, resolution=Resolution(seen, seen, seen, formula))
+    row = replace(
+        row, max_rel_error=share, rounding=share, resolution=Resolution(seen, seen, seen, formula)
+    )
     is_minor = gap.typical < MINOR * comparison.largest and comparison.graph.eps > 1e-6
     is_minor |= gap.typical < MINOR**2 * comparison.largest
     limit = MOST_ROUNDING if whole > MOST_ROUNDING else SWAMPED
@@ -141,7 +175,9 @@ def _row(comparison: Comparison, parameter: Parameter, rounding: float, whole: f
     return row
 
 
-def _mistake(comparison: Comparison, parameter: Parameter, gap: Gap, rounding: float) -> str:
+def _mistake(
+    comparison: Comparison, parameter: Parameter, gap: Discrepancy, rounding: float
+) -> str:
     if parameter.is_stale:
         return "still holds the gradient that the optimizer's last step used"
     if not (math.isfinite(gap.error) and math.isfinite(rounding)):
@@ -153,7 +189,12 @@ def _mistake(comparison: Comparison, parameter: Parameter, gap: Gap, rounding: f
             return "gets a gradient, though its derivative is zero"
         group = next(x for x in comparison.replicas.groups if parameter in x)
         others = (comparison.gaps[x] for x in group)
-        if any(x.true is not gap.true and x.size == gap.size and torch.dist(x.formula, gap.formula) > gap.allowed for x in others):
+        if any(
+            x.true is not gap.true
+            and x.size == gap.size
+            and torch.dist(x.formula, gap.formula) > gap.allowed
+            for x in others
+        ):
             return f"differs between the ranks that hold it alike, and is off by {percent(gap.disagreement)}"
         if (factor := gap.factor) is not None:
             due = "the others' factor" if comparison.graph.step.ranks > 1 else "the derivative"
@@ -174,34 +215,51 @@ def _is_unusual(comparison: Comparison, parameter: Parameter) -> bool:
     return abs(parameter.factor - usual) > SAME_FACTOR * abs(usual)
 
 
-def compilers_fault(replay: Replay, twin: Twin, accept: float = 0.0) -> Blame | None:
+def compilers_fault(replay: StepReplay, twin: Twin, accept: float = 0.0) -> Blame | None:
     formula = replay.values_at[twin.formula].nan_to_num(0, 0, 0)
-    compiled, uncompiled = (x.double().nan_to_num(0, 0, 0) for x in (twin.compiled, twin.uncompiled))
+    compiled, uncompiled = (
+        x.double().nan_to_num(0, 0, 0) for x in (twin.compiled, twin.uncompiled)
+    )
     error, own = (float(torch.dist(x, formula)) for x in (compiled, uncompiled))
     is_new_nan = bool((twin.compiled.isnan() & ~twin.uncompiled.isnan()).any())
     eps = torch.finfo(twin.compiled.dtype).eps
     share = 10 * FLOOR + COMPILER * eps + KINKS * twin.has_kinks + accept
     if error <= COMPILER * own + share * length(formula) + twin.slack and not is_new_nan:
         return None
-    what, gap = "gradient" if twin.backward else "output", percent(ratio(error, length(formula) or error))
+    what, gap = (
+        "gradient" if twin.backward else "output",
+        percent(ratio(error, length(formula) or error)),
+    )
     why = f"the compiled {what} is {gap} from its uncompiled self's"
     return Blame(twin.node.name, place(*twin.node.line), twin.node.module, why)
 
 
-def _as_miscompiled(comparison: Comparison, rows: dict[Parameter, InputReport]) -> dict[Parameter, InputReport]:
+def _as_miscompiled(
+    comparison: Comparison, rows: dict[Parameter, InputReport]
+) -> dict[Parameter, InputReport]:
     """Its replay is of the uncompiled self, so the fault shows in no formula."""
     found = {}
     for parameter, row in rows.items():
         if row.rounding and row.rounding > COMPILER * comparison.graph.eps + 10 * FLOOR:
             reason = f"is off by {percent(row.rounding)}"
-            found[parameter] = replace(row, verdict=Verdict.FAIL, reason=reason, resolution=None, rounding=None)
+            found[parameter] = replace(
+                row, verdict=Verdict.FAIL, reason=reason, resolution=None, rounding=None
+            )
     return found
 
 
 def _suspects(comparison: Comparison) -> list[str]:
     graph = comparison.graph
-    talkers = (scope.node for entry, scope in graph.scopes.items() if any(isinstance(x.buffer, Message) for x in (*entry.reads, *entry.writes)))
-    names = {f"{x.name} ({place(x.definition.file, x.definition.line)})" for x in talkers if x and x.definition}
+    talkers = (
+        scope.node
+        for entry, scope in graph.scopes.items()
+        if any(isinstance(x.buffer, Message) for x in (*entry.reads, *entry.writes))
+    )
+    names = {
+        f"{x.name} ({place(x.definition.file, x.definition.line)})"
+        for x in talkers
+        if x and x.definition
+    }
     return [f"these functions communicate: {', '.join(sorted(names))}"] * bool(names)
 
 
@@ -210,15 +268,25 @@ def _warnings(comparison: Comparison, rows: dict[Parameter, InputReport]) -> Ite
     if edited := [x.name for x in held if x.is_edited or _is_unusual(comparison, x)]:
         yield f"the script changes the gradient of {listed(edited)} before the optimizer's step, which is not checked"
     major = (x for x in rows if comparison.gaps[x].typical >= MINOR * comparison.largest)
-    if coarse := [x.name for x in major if rows[x].verdict == Verdict.PASS and (rows[x].rounding or 0) > MOST_ROUNDING]:
+    if coarse := [
+        x.name
+        for x in major
+        if rows[x].verdict == Verdict.PASS and (rows[x].rounding or 0) > MOST_ROUNDING
+    ]:
         yield f"rounding puts the gradient of {listed(coarse)} more than {MOST_ROUNDING:.0%} from its formula"
 
 
 def _cause(blame: Blame | None, failed: Sequence[InputReport], count: int) -> str:
     worst = sorted(failed, key=lambda row: -row.max_rel_error)
     each = "; ".join(f"{row.name} {row.reason}" for row in worst[:NAMED])
-    reach = f"{len(failed)} of {count} gradients {'is' if len(failed) == 1 else 'are'} wrong: {each}" * bool(failed)
-    return ". ".join(filter(None, [f"it first goes wrong at {blame}" * bool(blame), reach])) or "a gradient inside it is wrong"
+    reach = (
+        f"{len(failed)} of {count} gradients {'is' if len(failed) == 1 else 'are'} wrong: {each}"
+        * bool(failed)
+    )
+    return (
+        ". ".join(filter(None, [f"it first goes wrong at {blame}" * bool(blame), reach]))
+        or "a gradient inside it is wrong"
+    )
 
 
 def percent(share: float) -> str:

@@ -3,6 +3,7 @@
 import pytest
 
 from paddle_netop.engine import watch
+from paddle_netop.engine.check.frameworks.versions import guards_ignore_modes
 
 torch = pytest.importorskip("torch")
 import step_cases as cases  # noqa: E402
@@ -26,12 +27,10 @@ def trained(model, steps=2, **options):
 @pytest.mark.parametrize("backend", ["eager", "aot_eager"])
 @pytest.mark.parametrize("slope", [1, 1.001])
 def test_a_function_inside_is_differentiated_and_blamed(backend, slope):
-    model = cases.mlp(
-        cases.Layer(cases.sine(slope)),
-        nn.BatchNorm1d(8),
-        nn.Dropout(),
-        cases.Layer(cases.Spike.apply),
-    )
+    sine = cases.sine(slope).__self__
+    first = cases.Layer(sine.apply if torch.__version__ >= (2, 13) else lambda x: sine.apply(x))
+    last = cases.Layer(lambda x: cases.Spike.apply(x))
+    model = cases.mlp(first, nn.BatchNorm1d(8), nn.Dropout(), last)
     report = trained(model, backend=backend, fullgraph=True)
     verdicts = {check.type: check.verdict for check in report.checks}
     assert verdicts == {"Sine": "pass" if slope == 1 else "fail", "Spike": "skipped"}, str(report)
@@ -73,4 +72,4 @@ def test_a_fault_of_the_compiler_fails(wrong):
 def test_it_is_compiled_once_whether_a_step_is_recorded_or_not():
     graphs = []
     report = trained(cases.mlp(), steps=8, backend=lambda graph, _: graphs.append(graph) or graph)
-    assert report and len(graphs) == (1 if torch.__version__ >= (2, 9) else 2)
+    assert report and len(graphs) == (1 if guards_ignore_modes(torch) else 2)

@@ -205,7 +205,7 @@ def in_a_fork(source):
     "start", [lambda source: subprocess.run([sys.executable, "-c", source]), in_a_fork]
 )
 @pytest.mark.parametrize(("source", "verdict"), [(CHILD, "inconclusive"), ("pass", "pass")])
-def test_a_child_process_has_a_row_if_it_runs_a_backward_and_leaves_no_results(start, source, verdict):
+def test_a_child_has_a_row_if_it_runs_a_backward_and_leaves_no_results(start, source, verdict):
     environment = dict(os.environ)
     with watch() as report:
         sine(leaf(3)).sum().backward()
