@@ -19,7 +19,7 @@ from ..replay.base import Unreplayable
 from ..replay.jax_interpreter import equations, is_inexact, iterates, line_of
 from ..report import InputReport, Report, Resolution, Verdict, Witness
 from .jax_blame import blame_on, culprit, plain_culprit
-from .jax_comparison import Comparison, Agreement, usable
+from .jax_comparison import Agreement, Comparison, usable
 from .jax_differences import CHANCE, length, measure, size_of
 from .jax_programs import Programs
 from .jax_step import Step

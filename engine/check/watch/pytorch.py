@@ -135,15 +135,12 @@ class _Watcher:
             return run(*args, **kwargs)
         with self.recorder.nested() as is_outermost:
             if is_inner or not is_outermost:
-                return (
-                    steps.stepper.around_inner_backward(run, args, kwargs)
-                    if steps
-                    else run(*args, **kwargs)
-                )
+                if steps:
+                    accumulates = bool(kwargs.get("accumulate_grad"))
+                    unobserved(steps.stepper.before_inner_backward, args[0], accumulates)
+                return run(*args, **kwargs)
             result = steps.around_backward(run, *args, **kwargs) if steps else run(*args, **kwargs)
-        if self.recorder.count_pass(
-            waits=bool(steps and steps.stepper.is_exported and steps.stepper.optimizers)
-        ):
+        if self.recorder.count_pass(waits=bool(steps and steps.waits)):
             raise Stop
         return result
 

@@ -63,11 +63,11 @@ class Steps:
                 self._module_hook = stack.enter_context(
                     register(partial(unobserved, self._on_module))
                 )
-            kernels.listeners.append(listener := lambda *args: self.stepper.mode.on_launch(*args))
+            kernels.listeners.append(listener := self.stepper.mode.on_launch)
             stack.callback(kernels.listeners.remove, listener)
             self.recorder.on_fork.append(self._restart)
             self.ledger.pending.append(self._finish)
-            stack.callback(lambda: self.stepper.mode.leave())
+            stack.callback(self.stepper.mode.leave)
             self.stepper.open()
             self._join_group()
             yield
@@ -97,6 +97,11 @@ class Steps:
             unobserved(scribe.end_call, node, args, result, begun.is_taping)
         return result
 
+    @property
+    def waits(self) -> bool:
+        """Whether the script must go on to its optimizer's step before it is stopped."""
+        return bool(self.stepper.is_exported and self.stepper.leaves.optimizers)
+
     def around_backward(self, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self._is_forked:
             self._wake()
@@ -114,10 +119,10 @@ class Steps:
     def _before_step(self, optimizer: Any, args: Any, kwargs: Any) -> Any:
         """With a closure, the backward is yet to come."""
         self._depth += 1
-        self.stepper.stepped.add(optimizer)
+        self.stepper.leaves.stepped.add(optimizer)
         if self._depth > 1:  # one optimizer wraps another
             return None
-        self.stepper.optimizers.add(optimizer)
+        self.stepper.leaves.optimizers.add(optimizer)
         closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
         if not callable(closure):
             unobserved(self.stepper.before_step, optimizer)
@@ -163,10 +168,10 @@ class Steps:
 
     def _restart(self) -> None:
         """A fork records nothing until it shows that it trains, as a data loader's never does."""
-        optimizers = self.stepper.optimizers
-        self.stepper.close()
-        self.stepper = Stepper(self.ledger, self._deliver, self.stepper.mode)
-        self.stepper.optimizers, self._is_forked, self._depth = optimizers, True, 0
+        stepper, optimizers = self.stepper, self.stepper.leaves.optimizers
+        stepper.close()
+        stepper.restart()
+        stepper.leaves.optimizers, self._is_forked, self._depth = optimizers, True, 0
 
     def _wake(self) -> None:
         if self._is_forked:

@@ -244,7 +244,7 @@ class Inspection:
         return [entry for entry in own if not isinstance(entry, Tap)]
 
     def _among_ranks(self) -> Accusation | None:
-        """Each rank's share of a gradient is a convention, so only a local call can be convicted."""
+        """Each rank's share of a gradient is a convention, so only a local call can be blamed."""
         for call in self.calls:
             made = (
                 view.buffer

@@ -1,4 +1,4 @@
-"""Whether two runs compute the same step. Both are replayed in float64, which sets rounding aside."""
+"""Whether two runs compute the same step, once replays in float64 have set rounding aside."""
 
 import hashlib
 import math
@@ -172,9 +172,8 @@ class _Diff:
         unlike = [x.name for x, y in self.pairs if not start_alike(x, y)]
         if unlike and a.step.number == 1:
             return undecided(a.step, f"the runs start from different weights, in {listed(unlike)}")
-        self.has_same_weights = all(
-            [b.take_weights(y, x) or a.take_weights(x, y) for x, y in self.pairs]
-        )
+        shared = [b.take_weights(y, x) or a.take_weights(x, y) for x, y in self.pairs]
+        self.has_same_weights = all(shared)
         self.has_same_constants = a.constants is not None and a.constants == b.constants
         rows, factors = self._rows()
         failed = [row for row in rows if row.verdict == Verdict.FAIL]
@@ -288,15 +287,14 @@ class _Diff:
         return rows, factors
 
     def _gradients(self, run: ComparedRun, wholes: Sequence[Whole]) -> list[_Seen]:
-        """Of replicas that get different gradients, the one that is furthest from the first counts."""
+        """Of replicas that get different gradients, the furthest from the first run's counts."""
         exact, own, shipped = run.gradients(run.exact), run.gradients(run.own), run.gradients(None)
         nudged = exact if self.has_same_constants else run.gradients(run.nudged)
-        found = []
-        for whole in wholes:
+        found, first = [], self.runs[0].gradients(self.runs[0].exact)
+        for whole, (counterpart, _) in zip(wholes, self.pairs):
             values = whole.of(exact)
-            if whole.axis is None and run is self.runs[1]:
-                first = self.runs[0].gradients(self.runs[0].exact)
-                mine = next(x for x, y in self.pairs if y is whole).of(first)
+            if whole.axis is None and len(whole.replicas) > 1:
+                mine = counterpart.of(first)
                 values = max(
                     (exact[x] for x in whole.replicas), key=lambda x: float(torch.dist(x, mine))
                 )
@@ -314,7 +312,7 @@ class _Diff:
         return 4 * FLOOR * length(x.exact) + MARGIN * (x.blur + y.blur)
 
     def _differing_outputs(self) -> Iterator[Blame]:
-        """Batches may be split otherwise, so where the shapes differ, the values count in any order."""
+        """Where the shapes differ, as when batches are split, the values count in any order."""
         first, second = (run.outputs() for run in self.runs)
         for module in (name for name in first if name in second):
             each = first[module], second[module]

@@ -49,6 +49,21 @@ class Pending:
         is_there = gradient is not None and not is_freed(gradient)
         self.gradient, self.shipped = tapped(scribe, gradient) if is_there else (None, None)
 
+    def take_for_good(self, scribe: Scribe) -> None:
+        if not self.is_final:
+            self.take(scribe)
+        self.is_final = True
+
+    def notice_reset(self) -> None:
+        """A gradient that was not finite is meant to be dropped, as by a loss scaler."""
+        if self.shipped is not None and self.shipped.any() and on_host(self.leaf.grad) is None:
+            self.dropped += self.backwards if self.shipped.isfinite().all() else ()
+            self.backwards, self.before, self.is_stale = [], None, False
+
+    @property
+    def is_parameter(self) -> bool:
+        return isinstance(self.leaf, torch.nn.Parameter)
+
     def keep_values(self) -> None:
         if self.values is None and not is_freed(self.leaf):
             self.values = local_of(self.leaf).detach().to("cpu", copy=True)

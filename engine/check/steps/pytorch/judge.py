@@ -100,7 +100,7 @@ class _Judge:
         return Comparison(self.graph, reading, self.replicas, self.ledger.accept)
 
     def _first_comparison(self, reading: Interpretation) -> Comparison:
-        """Decisions are made anew if they can be, since forward and backward then make them alike."""
+        """Decisions are made anew if they can be, as forward and backward then agree on them."""
         for keeps in Keeps.NOTHING, Keeps.INDICES:
             with suppress(Unreplayable):
                 return self._compared(replace(reading, keeps=keeps))
@@ -175,7 +175,8 @@ class _Judge:
             if comparison.adjoint_of(parameter.retired, comparison.gaps[parameter].true).any():
                 old = parameter.retired[-1].view.buffer
                 scope = self.graph.scopes[self.graph.readers[old][0]]
-                why = "the loss comes from a copy that was made before the optimizer's last step, as autocast's cache is"
+                why = "the loss comes from a copy made before the optimizer's last step"
+                why += ", as autocast's cache is"
                 return Accusation(Blame(parameter.name, place(*scope.line), scope.module, why))
         return None
 

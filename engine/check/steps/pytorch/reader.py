@@ -424,9 +424,9 @@ class Reader(Writer):
         moment, region = self.local.moment, self.local.region
         if buffer not in self.tainted or not is_inexact(tensor):
             return None
-        if tag and tag.stop and not tensor.requires_grad:
-            if not (moment.is_transformed and moment.is_backward):  # as it saves, it detaches
-                return tag.stop
+        is_saved = moment.is_transformed and moment.is_backward  # as it saves, it detaches
+        if tag and tag.stop and not (tensor.requires_grad or is_saved):
+            return tag.stop
         if moment.call:
             return StopGradient(moment.place.line, False, is_inner=True)
         if moment.place.is_sharding:

@@ -195,7 +195,8 @@ def _mistake(
             and torch.dist(x.formula, gap.formula) > gap.allowed
             for x in others
         ):
-            return f"differs between the ranks that hold it alike, and is off by {percent(gap.disagreement)}"
+            error = percent(gap.disagreement)
+            return f"differs between the ranks that hold it alike, and is off by {error}"
         if (factor := gap.factor) is not None:
             due = "the others' factor" if comparison.graph.step.ranks > 1 else "the derivative"
             return f"is {factor:.6g} times {due}"
@@ -206,7 +207,7 @@ def _mistake(
     if not usual:
         return "loses its gradient before the optimizer's step"
     if comparison.graph.step.ranks > 1 and parameter.factor and _is_unusual(comparison, parameter):
-        return f"is scaled by {parameter.factor:.4g} before the optimizer's step, and others by {usual:.4g}"
+        return f"is scaled by {parameter.factor:.4g} after the backward, and others by {usual:.4g}"
     return ""
 
 
@@ -266,14 +267,14 @@ def _suspects(comparison: Comparison) -> list[str]:
 def _warnings(comparison: Comparison, rows: dict[Parameter, InputReport]) -> Iterator[str]:
     held = [x for x in rows if x.is_held and comparison.gaps[x].size]
     if edited := [x.name for x in held if x.is_edited or _is_unusual(comparison, x)]:
-        yield f"the script changes the gradient of {listed(edited)} before the optimizer's step, which is not checked"
+        yield f"the script edits the gradient of {listed(edited)}, which is not checked"
     major = (x for x in rows if comparison.gaps[x].typical >= MINOR * comparison.largest)
     if coarse := [
         x.name
         for x in major
         if rows[x].verdict == Verdict.PASS and (rows[x].rounding or 0) > MOST_ROUNDING
     ]:
-        yield f"rounding puts the gradient of {listed(coarse)} more than {MOST_ROUNDING:.0%} from its formula"
+        yield f"rounding moves the gradient of {listed(coarse)} by over {MOST_ROUNDING:.0%}"
 
 
 def _cause(blame: Blame | None, failed: Sequence[InputReport], count: int) -> str:
