@@ -487,6 +487,55 @@ def a_fixed_point_is_differentiated_implicitly(wrong):
     train(model := nn.Linear(6, 6), loss)
 
 
+@pair("1.weight gets no gradient", "Python number")
+def losses_are_gathered_by_torch_tensor(wrong):
+    def loss(x):
+        parts = [head(x).square().mean() for head in model]
+        return parts[0] + (torch.tensor if wrong else torch.stack)(parts).mean()
+
+    train(model := nn.ModuleList([nn.Linear(6, 2), nn.Linear(6, 2)]), loss)
+
+
+@pair("Either")
+def one_class_is_a_surrogate_and_a_sine(wrong):
+    class Either(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, is_spike):
+            ctx.slope = 1 if is_spike else (1 + wrong) * x.cos()
+            return x.sign() if is_spike else x.sin()
+
+        backward = staticmethod(lambda ctx, dy: (dy * ctx.slope, None))
+
+    train(mlp(Layer(lambda x: Either.apply(x, False) + Either.apply(x, True))))
+
+
+@pair("is given the gradient of")
+def gradients_are_assigned_by_hand(wrong):
+    model = nn.Sequential(nn.Linear(6, 6, bias=False), nn.Linear(6, 6, bias=False))
+    optimizer, weights = torch.optim.SGD(model.parameters(), 0.1), list(model.parameters())
+    found = torch.autograd.grad(model(torch.randn(5, 6)).square().mean(), weights)
+    for weight, gradient in zip(weights, found[::-1] if wrong else found):
+        weight.grad = gradient
+    optimizer.step()
+
+
+@pair("not finite by the optimizer's step")
+def a_gradient_is_spoilt_after_the_backward(wrong):
+    model = mlp()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    model(torch.randn(5, 6)).square().mean().backward()
+    model[0].bias.grad[0] /= 0 if wrong else 1
+    optimizer.step()
+
+
+@right
+def a_loss_whose_lengths_are_lists():
+    def loss(x):
+        return F.ctc_loss(model(x)[:, None].log_softmax(-1), torch.tensor([[1, 2]]), [5], [2])
+
+    train(model := mlp(), loss)
+
+
 @right
 def a_jacobian():
     model = mlp()

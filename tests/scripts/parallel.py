@@ -84,6 +84,26 @@ def data(wrong):
     train(model.parameters(), backward)
 
 
+def compressed(wrong):
+    from torch.distributed.algorithms.ddp_comm_hooks import debugging_hooks, default_hooks
+
+    model = nn.parallel.DistributedDataParallel(mlp())
+    hook = debugging_hooks.noop_hook if wrong else default_hooks.fp16_compress_hook
+    model.register_comm_hook(None, hook)
+    train(model.parameters(), lambda x: model(mine(x)).square().mean().backward())
+
+
+def updated_by_hand(wrong):
+    model = mlp()
+    for _ in range(STEPS):
+        model(mine(torch.randn(4 * WORLD, 8))).square().mean().backward()
+        for parameter in model.parameters():
+            if not wrong:
+                dist.all_reduce(parameter.grad)
+            parameter.data -= 0.1 * parameter.grad
+            parameter.grad = None
+
+
 def by_hand(wrong):
     model = mlp()
 

@@ -64,6 +64,8 @@ def train(way):
         for ids in batches:
             loss = nn.functional.cross_entropy(model(ids[:, :-1]).mT.float(), ids[:, 1:])
             scaler.scale(loss if way == "accumulated-sum" else loss / len(batches)).backward()
+        for parameter in model.parameters() if way == "negated" else ():
+            parameter.grad.neg_()
         scaler.step(optimizer)
         scaler.update()
 

@@ -46,7 +46,7 @@ class Inspection:
             StepReplay(graph, comparison.reading, [*flows, *inputs], taps) if taps else None
         )
 
-    def surrogates(self) -> set[Definition]:
+    def surrogates(self) -> set[Node]:
         found = set()
         for call in self.calls:
             if call.definition and call not in self.comparison.reading.words:
@@ -56,7 +56,7 @@ class Inspection:
                     is_piecewise_constant(self.graph, call)
                     or (is_flat and has_a_step(self.graph, call))
                 ):
-                    found.add(call.definition)
+                    found.add(call)
         return found
 
     def culprit(self) -> Accusation | None:

@@ -153,6 +153,7 @@ def joined(steps: Sequence[Step]) -> Step:
     for step in steps:
         record.nodes += step.record.nodes
         record.twins += step.record.twins
+        record.escapes += step.record.escapes
         record.recomputed_stops += step.record.recomputed_stops
         record.false_stops += step.record.false_stops
     return replace(

@@ -65,11 +65,13 @@ class ComparedRun:
         """As the optimizer gets them. Without a replay, as they were shipped."""
         found, parameters = {}, self.step.parameters
         for x in parameters:
-            if x.gradient is None or x.shipped is None:
+            if x.edited is not None:
+                found[x] = x.edited.double()
+            elif x.gradient is None or x.shipped is None:
                 found[x] = torch.zeros(x.shape, dtype=torch.float64)
             else:
                 values = replay.values_at[x.gradient] if replay else x.shipped.double()
-                found[x] = values if self._factors[x] == 1 else self._factors[x] * values
+                found[x] = values if x.factor == 1 else x.factor * values
         for whole in self.wholes:
             if all(x.is_partial for x in whole.replicas):
                 found |= dict.fromkeys(whole.replicas, sum(found[x] for x in whole.replicas))
@@ -78,8 +80,15 @@ class ComparedRun:
     @property
     def is_scaled_roughly(self) -> bool:
         """As by a clip, whose factor was measured from rounded gradients."""
-        return any(
-            x and abs(math.log2(x) - round(math.log2(x))) > FLOOR for x in self._factors.values()
+        powers = (math.log2(x.factor) for x in self.step.parameters if x.factor > 0)
+        return any(abs(power - round(power)) > FLOOR for power in powers)
+
+    def rounding_before_edit(self, whole: Whole) -> float:
+        """An edited gradient is compared as it was shipped, so that much of it is rounding."""
+        return sum(
+            2 * x.factor * float(torch.dist(self.own.values_at[x.gradient], x.shipped.double()))
+            for x in whole.parts
+            if x.edited is not None and x.gradient and x.shipped is not None
         )
 
     @cached_property
@@ -110,15 +119,6 @@ class ComparedRun:
         return max(
             (graph.positions[x] for x in readers if not graph.scopes[x].is_backward), default=0
         )
-
-    @cached_property
-    def _factors(self) -> dict[Parameter, float]:
-        """Where the script edits gradients in other ways, only a loss scale is undone."""
-        parameters = self.step.parameters
-        largest = max((x.factor for x in parameters), default=1.0) or 1.0
-        return {
-            x: 2.0 ** round(math.log2(largest)) if x.is_edited else x.factor for x in parameters
-        }
 
     @cached_property
     def _taps(self) -> list[Tap]:
@@ -200,6 +200,8 @@ class _Diff:
         reason = self._cause(blame, failed, factors, len(rows)) if blame else "; ".join(doubts[:1])
         report = Report(verdict, tuple(rows), printable(reason))
         notes = (*a.step.notes, *b.step.notes, *(doubts[-1:] if blame else ()))
+        if failed and any(run.graph.twins for run in self.runs):
+            notes += ("compiled code hides its modules' outputs, which may differ earlier",)
         return Judgement(a.step.number, report, place_of(a.step), blame, notes, tuple(warnings))
 
     def _cause(
@@ -300,6 +302,7 @@ class _Diff:
                 )
             rounding = float(torch.dist(whole.of(own), whole.of(shipped)))
             blur = float(torch.dist(whole.of(exact), whole.of(nudged)))
+            blur += run.rounding_before_edit(whole)
             blur += rounding * (run.is_scaled_roughly or not self.has_same_weights)
             found.append(
                 _Seen(

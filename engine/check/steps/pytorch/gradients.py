@@ -1,5 +1,6 @@
 """Following each leaf's gradient from the passes that make it to the optimizer that uses it."""
 
+import math
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -87,8 +88,10 @@ class Pending:
         parameter.members = [(f"{owner}.{x}".lstrip("."), tuple(y)) for x, y in zip(names, shapes)]
         if holder is not None:
             parameter.is_held = True
-            parameter.factor, parameter.is_edited = _edit(self.shipped, holder.grad)
+            parameter.factor, parameter.is_edited = edit_of(self.shipped, holder.grad)
             parameter.factor /= self.scale
+            if parameter.is_edited and scribe.draws is not None:
+                parameter.edited = scribe.constant_values(local_of(holder.grad)) / self.scale
         return parameter
 
 
@@ -183,18 +186,21 @@ def _axes_of(tensor: Tensor) -> list[int]:
     return axes
 
 
-def _edit(shipped: Tensor | None, given: Tensor | None) -> tuple[float, bool]:
-    """The factor between the two, and whether they differ by more than that."""
+def edit_of(shipped: Tensor | None, given: Tensor | None) -> tuple[float, bool]:
+    """The factor between the two, and whether they differ by more than a positive one.
+
+    The factor is NaN if only the second is not finite.
+    """
     if shipped is None or given is None:
         return float(shipped is None), shipped is None and given is not None
     now = local_of(given).detach().to_dense().cpu()
     now = torch.view_as_real(now.resolve_conj()) if now.is_complex() else now
     if now.shape != shipped.shape or torch.equal(now, shipped.to(now.dtype)):
         return 1.0, now.shape != shipped.shape
-    a, b = (
-        x.reshape(-1).to(torch.promote_types(x.dtype, now.dtype)).float() for x in (shipped, now)
-    )
+    a, b = (x.reshape(-1).to(torch.promote_types(x.dtype, torch.float32)) for x in (shipped, now))
     old, new = (float(torch.linalg.vector_norm(x, dtype=torch.float64)) for x in (a, b))
-    if not old:
+    if not (0 < old < math.inf):
         return 1.0, bool(new)
-    return new / old, float(torch.dist(a * (new / old), b)) > EDITED * new
+    if not new < math.inf:
+        return math.nan, True
+    return new / old, float(torch.dist(a * (new / old), b.to(a.dtype))) > EDITED * new

@@ -3,15 +3,19 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from functools import cached_property
+from operator import itemgetter
 from typing import cast
 
 import torch
+from torch.utils._pytree import tree_leaves
 
-from ...replay.tape import Buffer, Entry, Given, Op, StopGradient, Tap, View
+from ...replay.base import FEW
+from ...replay.tape import Buffer, Entry, Given, Line, Op, StopGradient, Tap, View
 from ...replay.torch_record import aten
 from .collectives import Message
-from .record import Backward, Node, NodeGradient, Step, Twin
+from .record import Backward, Node, NodeGradient, Parameter, Step, Twin
 
+MOST_ESCAPES = 64
 _COPIES = {aten.clone, aten._to_copy, aten.copy_, aten.cat, aten.stack}
 _SCALINGS = {aten.mul, aten.mul_, aten.div, aten.div_, aten.neg, aten.add, aten.add_, aten.sum}
 
@@ -92,6 +96,34 @@ class Graph:
         real = {stop for stop in found if not stop.is_inner or stop in record.recomputed_stops}
         return frozenset(real.difference(record.false_stops, *self._continuations.values()))
 
+    @cached_property
+    def escaped(self) -> dict[Parameter, tuple[Line, bool]]:
+        """For those that get no gradient: where a number that depends on them left its tensor,
+        and whether the loss is seen to use that very number."""
+        lost = [x for x in self.step.parameters if x.is_held and not x.gradient and x.origins]
+        found: dict[Parameter, tuple[Line, bool]] = {}
+        for escape in self.step.record.escapes[-MOST_ESCAPES:] if lost else ():
+            behind = self.sliced([escape.tap])
+            is_cut = any(x.stop and not x.stop.is_inner for e in behind for x in e.reads)
+            for parameter in lost:
+                if not is_cut and behind.intersection(parameter.origins):
+                    line, is_used = self.scopes[escape.tap].line, escape.value in self._numbers_used
+                    found[parameter] = max(
+                        found.get(parameter, (line, False)), (line, is_used), key=itemgetter(1)
+                    )
+        return found
+
+    @cached_property
+    def _numbers_used(self) -> set[float]:
+        """By the losses. Whole ones are there by chance."""
+        found = set[float]()
+        for entry in self.sliced(y for y, _ in self.losses):
+            given = tree_leaves([entry.args, entry.kwargs]) if isinstance(entry, Op) else []
+            found.update(x for x in given if isinstance(x, float))
+            for values in (view.buffer.initial for view in entry.reads):
+                found.update(values.tolist() if values is not None and len(values) <= FEW else ())
+        return {x for x in found if x % 1}
+
     # Nodes
 
     def dys(self, node: Node) -> list[NodeGradient]:
@@ -146,6 +178,15 @@ class Graph:
     def with_backward(self, node: Node) -> Node | None:
         """The node, or else the innermost call around it, if a gradient came back through it."""
         return next((each for each in node.lineage if self.dys(each)), None)
+
+    def alike(self, calls: Collection[Node]) -> list[Node]:
+        """The calls that run the same ops. One class may make functions of several kinds."""
+
+        def outline(call: Node) -> object:
+            return call.definition, *(getattr(x, "overload", type(x)) for x in self.inside(call))
+
+        outlines, definitions = set(map(outline, calls)), {x.definition for x in calls}
+        return [x for x in self.nodes if x.definition in definitions and outline(x) in outlines]
 
     def inside(self, node: Node) -> list[Entry]:
         """The entries of a call's forward."""

@@ -9,7 +9,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from ...definitions import Definition
 from ...replay.base import Unreplayable, place
 from ...replay.tape import StopGradient
 from ..ledger import Blame, Judgement, Ledger
@@ -124,7 +123,7 @@ class _Judge:
             return None
         inspection = Inspection(comparison)
         if found := inspection.surrogates():
-            findings.surrogates |= found
+            findings.surrogates.update(x.definition for x in found if x.definition)
             return self._trusting(reading, found)
         if opened := self._with_stops_opened(comparison):
             sites = ", ".join(sorted(place(*x.line) for x in reading.stops - opened.reading.stops))
@@ -137,10 +136,10 @@ class _Judge:
         if call and call.definition and call.inputs:
             if inspection.is_carrier(call):
                 findings.carriers.add(call.definition)
-                return self._trusting(reading, {call.definition})
+                return self._trusting(reading, {call})
             is_solver = call.branches and inspection.disagreement_of(call) < SOLVER
             if is_solver or not inspection.is_confirmed(call):
-                return self._trusting(reading, {call.definition})
+                return self._trusting(reading, {call})
         findings.blame, findings.is_confirmed = culprit.blame if culprit else None, True
         return None
 
@@ -164,8 +163,8 @@ class _Judge:
         self.findings.is_implicit = True
         return True
 
-    def _trusting(self, reading: Interpretation, definitions: set[Definition]) -> Comparison:
-        words = self._words([x for x in self.graph.nodes if x.definition in definitions])
+    def _trusting(self, reading: Interpretation, calls: set[Node]) -> Comparison:
+        words = self._words(self.graph.alike(calls))
         self._leave_out(words)
         self.replicas = Replicas(self.graph)
         return self._compared(replace(reading, words=reading.words | words))
@@ -197,7 +196,12 @@ class _Judge:
         return None
 
     def _sizes_of_stops(self, comparison: Comparison) -> Iterator[str]:
-        stops = sorted(comparison.reading.stops, key=lambda stop: stop.line)
+        """Not of those by which the parameters were made."""
+        graph = self.graph
+        making = graph.sliced(tap for x in graph.step.parameters for tap in x.origins)
+        after = graph.sliced(y for y, _ in graph.losses) - making
+        used = {view.stop for entry in after for view in entry.reads}
+        stops = sorted((x for x in comparison.reading.stops if x in used), key=lambda x: x.line)
         by_line = {x.line: frozenset(y for y in stops if y.line == x.line) for x in stops}
         is_each = self.is_cheap and len(by_line) <= MOST_TRIALS[1]
         groups: list[frozenset[StopGradient]] = (
@@ -205,7 +209,9 @@ class _Judge:
         )
         for group in filter(None, groups):
             with suppress(Unreplayable):
-                opened = self._compared(replace(comparison.reading, stops=frozenset(stops) - group))
+                opened = self._compared(
+                    replace(comparison.reading, stops=comparison.reading.stops - group)
+                )
                 gaps = opened.gaps.values()
                 error, size = (
                     sum(x**2 for x in each) ** 0.5

@@ -10,7 +10,7 @@ from ...frameworks.plain import Tensor
 from ...replay.base import place
 from ...replay.shadows import is_dense
 from ..ledger import listed
-from .gradients import Pending, holds_gradient_in, is_linear, masters_for, on_host
+from .gradients import Pending, edit_of, holds_gradient_in, is_linear, masters_for, on_host
 from .reader import address_of, leaf_of
 from .record import Backward, Parameter
 from .scribe import Scribe
@@ -25,6 +25,8 @@ class Leaves:
     def __init__(self) -> None:
         self.optimizers, self.stepped = WeakSet[Any](), WeakSet[Any]()
         self.pending: dict[int, Pending] = {}
+        self.returned: dict[int, Parameter] = {}
+        """By `autograd.grad`, in this step."""
         self.judged: set[int] = set()
         self.updated: set[int] = set()
         self.has_stepped = self.is_updated_by_hand = False
@@ -111,6 +113,16 @@ class Leaves:
         self.updated |= used
         return is_news
 
+    def misassigned(self, optimizer: Any) -> Iterator[tuple[str, str]]:
+        """Those that hold another gradient than was returned for them, and whose, if anyone's."""
+        for key, leaf in self.held([optimizer]).items():
+            if (own := self.returned.get(key)) and edit_of(own.shipped, leaf.grad)[1]:
+                others = (
+                    x for x in self.returned.values() if x.shipped is not None and x.shipped.any()
+                )
+                owners = (x.name for x in others if edit_of(x.shipped, leaf.grad) == (1, False))
+                yield own.name, next(owners, "")
+
     def forget_earlier_uses(self) -> None:
         """Than the last step's. Unwatched passes may have reset those, and filled them again."""
         self._used = set(self._last_used)
@@ -126,7 +138,7 @@ class Leaves:
         kept = {backward for x in pending.values() for backward in x.backwards}
         for backward in {backward for x in pending.values() for backward in x.dropped} - kept:
             where = place(*backward.line)
-            yield f"the gradients of the backward at {where} are reset before an optimizer uses them"
+            yield f"the gradients of the backward at {where} are reset before any optimizer's step"
         has_masters = any(key not in pending and x.grad is not None for key, x in held.items())
         idle = [x.name for key, x in pending.items() if key not in held and x.is_parameter]
         if idle and not (has_masters or scribe.has_shards):

@@ -20,11 +20,11 @@ from ...definitions import Definition, callers
 from ...frameworks.plain import Tensor
 from ...replay.base import FEW, Unreplayable, place
 from ...replay.shadows import is_dense
-from ...replay.tape import Line, StopGradient
+from ...replay.tape import Line, StopGradient, View
 from ...replay.torch_record import BLANKS, aten, is_random, mutated_by
 from .collectives import Channels
 from .reader import Moment, Reader, address_of, is_freed, is_inexact, local_of
-from .record import Activation, Node, Receive, Send
+from .record import Activation, Escape, Node, Receive, Send
 
 Action = Callable[[], Any]
 _OVERWRITERS = {aten.copy_, aten.fill_, aten.zero_, aten._foreach_copy_, aten._foreach_zero_}
@@ -189,6 +189,8 @@ class OpScribe(Reader):
             except Unreplayable as problem:
                 self._as_opaque(op, tensors, mutated, str(problem))(result)
             self._note_answer(result)
+            if isinstance(result, float) and is_tracked:
+                self._note_escape(given[0][0], result)
 
         return enter
 
@@ -225,9 +227,13 @@ class OpScribe(Reader):
         moment = self.local.moment
         if op.overloadpacket in BLANKS and is_dense(results[0]):
             is_modelled = any(self.is_wanted(x) for x in args[:1] if isinstance(x, torch.Tensor))
-            is_suspect = self.is_live or moment.is_backward or moment.call or is_modelled
+            is_users = not next(callers()).f_code.co_filename.startswith(torch.__path__[0])
+            is_suspect = moment.call or (is_users and (self.is_live or is_modelled))
+            is_suspect = is_suspect or moment.is_backward
             line = moment.place.line if is_suspect and is_inexact(results[0]) else None
             self.blanks[address_of(results[0])] = StorageWeakRef(results[0].untyped_storage()), line
+        if op is aten.lift_fresh.default:
+            self._note_copied_numbers(results[0])
         if node := self._hand_written(moment):
             is_brought_in = op is aten.lift_fresh.default and is_inexact(results[0])
             if is_brought_in and (
@@ -253,6 +259,20 @@ class OpScribe(Reader):
             node.branches |= isinstance(result, bool | float)
             if isinstance(result, float):
                 node.opaque = node.opaque or "some of its values leave their tensors"
+
+    def _note_escape(self, view: View, value: float) -> None:
+        moment = self.local.moment
+        if self.is_live and not (moment.call or moment.is_backward):
+            self.record.escapes.append(Escape(self.tap(view), value))
+
+    def _note_copied_numbers(self, tensor: Tensor) -> None:
+        """`torch.tensor([a, b])` reads its elements out of sight, so they are known by value."""
+        if self.is_live and tensor.is_floating_point() and tensor.numel() <= FEW:
+            numbers = set(tensor.reshape(-1).tolist())
+            for buffer in self.tainted & self.shadows.known.keys():
+                if buffer.size == 1 and (value := self.shadows.known[buffer].item()) in numbers:
+                    self._note_escape(View.whole(buffer), value)
+                    self.tainted.add(self.read(tensor, is_own=True).buffer)  # to see its uses
 
     def _note_backward_code(self, op: Any, tensors: list[Tensor], moment: Moment) -> None:
         """The user's code in a backward is a hook, or a function's own."""

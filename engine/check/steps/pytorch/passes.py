@@ -68,8 +68,8 @@ class Pass:
 
     def returned(
         self, gradients: Sequence[Tensor | None], keeps_values: bool
-    ) -> Iterator[Parameter]:
-        """The inputs of an `autograd.grad`, each with its result."""
+    ) -> Iterator[tuple[int, Parameter]]:
+        """The inputs of an `autograd.grad`, by address, each with its result."""
         scribe = self.scribe
         pairs = [(x, dx) for x, dx in zip(self.inputs, gradients) if isinstance(x, torch.Tensor)]
         names = scribe.places.names_of(x for x, _ in pairs)
@@ -81,7 +81,7 @@ class Pass:
                     parameter.gradient, parameter.shipped = aligned(scribe, dx, x, self._batches)
                 if keeps_values:
                     parameter.values = local_of(x).detach().to("cpu", copy=True)
-                yield parameter
+                yield x._cdata, parameter
 
     @property
     def _batches(self) -> dict[int, int]:

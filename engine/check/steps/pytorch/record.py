@@ -100,6 +100,14 @@ class Twin:
     """What may be left of a gradient that cancels, given the others of its graph."""
 
 
+@dataclass(frozen=True)
+class Escape:
+    """A number that left a tensor which needs a gradient, as by `item()`."""
+
+    tap: Tap
+    value: float
+
+
 @dataclass
 class StepTape:
     entries: list[Entry | Send | Receive] = field(default_factory=list)
@@ -107,6 +115,7 @@ class StepTape:
     """One for each entry."""
     nodes: list[Node] = field(default_factory=list)
     twins: list[Twin] = field(default_factory=list)
+    escapes: list[Escape] = field(default_factory=list)
     recomputed_stops: list[StopGradient] = field(default_factory=list)
     """The inner ones that a backward has run again, and so made real."""
     false_stops: list[StopGradient] = field(default_factory=list)
@@ -141,6 +150,8 @@ class Parameter:
     """By which the script scaled the gradient before the optimizer got it."""
     is_edited: bool = False
     """Whether it changed the gradient in any other way."""
+    edited: Tensor | None = None
+    """What the optimizer then got, where runs are to be compared."""
     is_held: bool = False
     """By an optimizer."""
     is_stale: bool = False

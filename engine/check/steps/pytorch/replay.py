@@ -92,7 +92,7 @@ class StepReplay(Machine):
         if isinstance(entry, Given) and entry.foreign:
             self.on_pull(partial(self._reach, entry), entry.target)
             if self.reading.nudges and entry.values.is_floating_point():
-                self.write(entry.target, _nudged(entry.values))
+                self.write(entry.target, _moved(entry.values.double(), self.graph.eps))
 
     def initial(self, buffer: Buffer) -> Tensor:
         assert buffer.initial is not None
@@ -187,7 +187,11 @@ class StepReplay(Machine):
 
 
 def _nudged(values: Tensor) -> Tensor:
-    """Equal values move alike."""
     wide, precision = values.double(), precision_of(values.dtype)
     moves = torch.from_numpy(is_inexact(wide.numpy(), precision))
-    return torch.where(moves, wide * (1 + _NUDGE * precision.eps / 2 * (1e3 * wide).cos()), wide)
+    return torch.where(moves, _moved(wide, precision.eps), wide)
+
+
+def _moved(values: Tensor, eps: float) -> Tensor:
+    """Equal values move alike."""
+    return values * (1 + _NUDGE * eps / 2 * (1e3 * values).cos())

@@ -23,6 +23,8 @@ Pair = tuple[Tensor, Tensor]
 """A gradient's formula, and the truth."""
 PARALLEL = 1e-4
 """Two gradients point the same way if this share of one is left beside the other."""
+ROUGHLY = 0.05
+"""The same where none does, as when ranks exchange their gradients in half precision."""
 
 
 class Replicas:
@@ -57,7 +59,9 @@ class Replicas:
                 pairs |= {x: (formulas[x], total) for x in group}
                 if all(x.is_partial for x in group):
                     pairs |= dict.fromkeys(group, (_sum([formulas[x] for x in group]), total))
-        factors = [x for pair in pairs.values() if (x := _factor(*pair)) and x > 0]
+        fits = [fit for pair in pairs.values() if (fit := _fit(*pair))[0] > 0]
+        limit = PARALLEL if any(left <= PARALLEL for _, left in fits) else ROUGHLY
+        factors = [factor for factor, left in fits if left <= limit]
         factor = median_low(factors) if factors else 1.0
         notes = [
             f"taken for {kind}, as each rank holds the same one value throughout: {listed(names)}"
@@ -116,11 +120,12 @@ def _by_gradient(
     return found
 
 
-def _factor(formula: Tensor, true: Tensor) -> float | None:
-    if not (size := float(true.square().sum())):
-        return None
-    factor = float((formula * true).sum()) / size
-    return factor if torch.dist(formula, factor * true) <= PARALLEL * formula.norm() else None
+def _fit(formula: Tensor, true: Tensor) -> tuple[float, float]:
+    """The best factor, and the share of the formula that it leaves."""
+    if not (true.any() and formula.any()):
+        return 0.0, 1.0
+    factor = float((formula * true).sum() / true.square().sum())
+    return factor, float(torch.dist(formula, factor * true) / formula.norm())
 
 
 def _sum(tensors: Sequence[Tensor]) -> Tensor:

@@ -13,7 +13,9 @@ import torch
 
 from ...definitions import Definition
 from ...frameworks.plain import Tensor
-from ..ledger import CHEAP, Ledger, is_due
+from ...replay.base import place
+from ...report import Report, Verdict
+from ..ledger import CHEAP, Judgement, Ledger, is_due
 from .collectives import Channels
 from .gradients import Pending
 from .leaves import Holders, Leaves
@@ -203,7 +205,9 @@ class Stepper:
         parameters: list[Parameter] = []
         with scribe.guarded():
             scribe.look_around()
-            parameters += current.returned(gradients, self.is_exported)
+            found = dict(current.returned(gradients, self.is_exported))
+            parameters += found.values()
+            self.leaves.returned |= found
         if parameters or scribe.problem:
             self._send(scribe, [current.backward], parameters, [])
 
@@ -217,7 +221,9 @@ class Stepper:
                 if scribe:
                     with scribe.guarded():
                         pending[key].take_for_good(scribe)
-        elif scribe and pending:
+        elif scribe and not pending:
+            self._check_assigned(scribe, optimizer)
+        elif scribe:
             holders = self._holders(scribe, [optimizer])
             self._judge(scribe, list(holders or pending.values()), holders)
 
@@ -232,6 +238,19 @@ class Stepper:
                 scribe.retire(leaves.held([optimizer]).values())
                 if not (leaves.pending or scribe.has_living_graph):  # its copies can go
                     self._start_tape(scribe.channels)
+
+    def _check_assigned(self, scribe: Scribe, optimizer: Any) -> None:
+        """The script has handed on what `autograd.grad` returned."""
+        with scribe.guarded():
+            for name, other in self.leaves.misassigned(optimizer):
+                if not other:
+                    self.ledger.warn(
+                        "the script edits the gradients that it assigns, which is not checked"
+                    )
+                    continue
+                report = Report(Verdict.FAIL, (), f"{name} is given the gradient of {other}")
+                self.ledger.add(Judgement(self.ledger.steps + 1, report, place(*self._last.line)))
+                break
 
     def _holders(self, scribe: Scribe, optimizers: Sequence[Any]) -> Holders:
         with scribe.guarded():
@@ -311,6 +330,7 @@ class Stepper:
             return
         ledger = self.ledger
         ledger.steps, self._is_new, self._grads = ledger.steps + 1, False, 0
+        self.leaves.returned.clear()
         is_wanted = is_due(ledger.steps + 1, math.inf if self.ranks > 1 else self._size)
         if is_news and not is_wanted and self._extra_steps < MOST_EXTRA_STEPS:
             is_wanted, self._extra_steps = True, self._extra_steps + 1

@@ -14,7 +14,7 @@ from ...report import InputReport, Report, Resolution, Verdict
 from ..ledger import NAMED, Blame, Judgement, listed
 from .collectives import Message
 from .comparison import FLOOR, NOTHING, Comparison, Discrepancy, length
-from .record import Parameter, Step, Twin
+from .record import NOWHERE, Parameter, Step, Twin
 from .replay import Keeps, StepReplay
 
 MOST_ROUNDING = 0.1
@@ -63,12 +63,9 @@ def judgement_of(comparison: Comparison, findings: Explanation) -> Judgement:
         notes.append(
             f"not checked, as what is trusted has a hand in them: {listed(findings.left_out)}"
         )
-    if idle := [
-        x.name
-        for x in step.parameters
-        if x.is_held and not x.gradient and rows[x].verdict == Verdict.PASS
-    ]:
-        notes.append(f"the loss has no derivative by {listed(idle)}, which got no gradient")
+    idle = [x for x in step.parameters if x.is_held and not x.gradient and all(x.shape)]
+    if names := listed(x.name for x in idle if rows[x].verdict == Verdict.PASS):
+        notes.append(f"no gradient reaches {names}, and the replay finds none due")
     if comparison.factor != 1:
         notes.append(
             f"the gradient is {comparison.factor:.4g} times that of the sum of the ranks' losses"
@@ -159,6 +156,9 @@ def _row(
             max_abs_error=error,
             max_rel_error=gap.disagreement,
         )
+    if escape := comparison.graph.escaped.get(parameter):
+        reason = f"it gets no gradient, and may reach the loss as a number from {place(*escape[0])}"
+        return replace(row, verdict=Verdict.INCONCLUSIVE, reason=reason)
     if gap.typical <= 100 * NOTHING * comparison.largest or not gap.size:
         return replace(row, notes=("the gradient is zero, and so is the true one",))
     formula, share = (gap.allowed + gap.error) / gap.size, rounding / gap.size
@@ -178,6 +178,11 @@ def _row(
 def _mistake(
     comparison: Comparison, parameter: Parameter, gap: Discrepancy, rounding: float
 ) -> str:
+    line, is_used = comparison.graph.escaped.get(parameter, (NOWHERE, False))
+    if is_used:
+        return f"gets no gradient, as the loss takes it by way of a Python number at {place(*line)}"
+    if math.isnan(parameter.factor):
+        return "has a gradient that is not finite by the optimizer's step"
     if parameter.is_stale:
         return "still holds the gradient that the optimizer's last step used"
     if not (math.isfinite(gap.error) and math.isfinite(rounding)):

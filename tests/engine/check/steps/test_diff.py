@@ -49,6 +49,7 @@ def test_runs_that_differ_by_rounding_pass(ways):
         ("wrong-backward", "fail", "block.up: its gradient is the first to differ"),
         ("wrong-backward", "fail", "block.up.weight is 0.999 times as large"),
         ("accumulated-sum", "fail", "every gradient of the second run is 2 times the first's"),
+        ("negated", "fail", "differs by 200%"),
         ("other-weights", "inconclusive", "start from different weights"),
         ("other-data", "inconclusive", "different data"),
         ("one-more", "inconclusive", "no match: extra"),

@@ -17,6 +17,8 @@ torch = pytest.importorskip("torch")
 PARALLEL, VARIANTS = (ROOT / "tests/scripts" / name for name in ("parallel.py", "variants.py"))
 FAULTS = {
     "data": "differs between the ranks that hold it alike",
+    "compressed": "differs between the ranks",
+    "updated_by_hand": "differs between the ranks",
     "by_hand": "2.bias on rank 0 is 2 times the others' factor",
     "tensor": "first.weight on rank",
     "sequence": "norm.weight on rank",
@@ -70,7 +72,8 @@ def test_each_kind_of_parallelism_passes_and_its_fault_fails(steps, kind):
         pytest.skip("gloo sums there when it is asked to average")
     right, wrong = steps[kind], steps[f"{kind}:wrong"]
     assert right["verdict"] == "pass", right["reason"]
-    assert max(row["rounding"] or 0 for row in right["parameters"]) > 0
+    is_replayed = max(row["rounding"] or 0 for row in right["parameters"]) > 0
+    assert is_replayed or kind == "compressed"
     assert wrong["verdict"] == "fail" and FAULTS[kind] in wrong["reason"], wrong["reason"]
 
 
@@ -102,7 +105,7 @@ def test_launchers_leave_records_that_are_judged_together(tmp_path, cli):
 def test_records_of_format_1_are_judged(cli):
     judged = cli("paddle-gradcheck judge --json", ROOT / "tests/data/records")
     assert judged.status == 1 and FAULTS["expert"] in judged.json["steps"][0]["reason"]
-    assert [check["type"] for check in judged.json["checks"]] == ["Collective"]
+    assert [check["type"] for check in judged.json["checks"]] == ["exchanged"]
 
 
 DYING = """\

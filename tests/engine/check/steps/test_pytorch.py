@@ -1,5 +1,7 @@
 """Whole steps in PyTorch: each right loop passes, and each fault fails in its place."""
 
+import math
+
 import pytest
 
 from paddle_netop.engine import watch
@@ -249,3 +251,10 @@ def test_the_script_has_its_own_modes_and_generator_afterwards():
         map(torch.equal, [after, *alone.parameters()], [torch.get_rng_state(), *model.parameters()])
     )
     assert not torch._C._len_torch_dispatch_stack()
+
+
+def test_a_parameter_that_leaves_as_a_number_and_gets_no_gradient_is_no_pass():
+    model = cases.mlp()
+    model.scale = torch.nn.Parameter(torch.tensor(0.3))
+    report = watched(cases.train, model, lambda x: (math.exp(model.scale) * model(x)).sum())
+    assert report.verdict == "inconclusive" and "scale: it gets no gradient" in str(report)
