@@ -195,9 +195,9 @@ class Machine:
         pairs = [(y, self.taken(view)) for view, y in written.items()]
         if live := [(y, dy) for y, dy in pairs if y.requires_grad and dy is not None and dy.any()]:
             outputs, adjoints = zip(*live)
-            found = torch.autograd.grad(
-                outputs, [x for _, x in sources], adjoints, allow_unused=True
-            )
+            # `autograd.grad` would import SymPy to compare the shapes.
+            inputs, engine = tuple(x for _, x in sources), torch.autograd.Variable._execution_engine
+            found = engine.run_backward(outputs, adjoints, False, False, inputs, True, False)
             for (view, _), adjoint in zip(sources, found):
                 if adjoint is not None:
                     self.accumulate(view, adjoint.to_dense())

@@ -101,7 +101,8 @@ class Leaves:
         scale = getattr(optimizers[0], "grad_scale", None)  # a fused optimizer unscales by itself
         for pending, holder in holders.items():
             pending.scale = 1.0 if scale is None else float(scale)
-            if scribe.is_distributed and not pending.is_final:
+            is_moved = pending in masters and not pending.gradient  # as by a hook
+            if is_moved or (scribe.is_distributed and not pending.is_final):
                 pending.take(scribe, holder)
         return holders
 

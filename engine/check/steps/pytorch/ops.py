@@ -45,6 +45,8 @@ class OpScribe(Reader):
         self.has_sharding = self.has_older_nodes = self.is_transformed = False
         self.is_cut = False
         """Whether the tape began in the middle of a forward."""
+        self.shards: list[Tensor] = []
+        """A sharded model's own parameters, which stand in for an optimizer's if there is none."""
         self.idle_ops = 0
         self.has_pending = False
         """Whether a gradient is on its way to the optimizer."""
@@ -94,6 +96,9 @@ class OpScribe(Reader):
             _is_transformed(),
         )
         self.has_sharding |= here.is_sharding
+        for shard in self.places.new_parameters() if here.is_sharding else ():
+            self.shards.append(shard)
+            self.hold(shard)
         if local.moment.is_taping or local.calls or is_backward:
             local.region = None
         elif not local.region:
@@ -123,11 +128,9 @@ class OpScribe(Reader):
         """Whether an op has nothing to do with a step, as those that prepare the data have not."""
         if self.is_live or self.backward or self.local.calls or self.draws is not None:
             return False
-        if (
-            self.is_distributed
-            or any(x.requires_grad or not is_dense(x) for x in tensors)
-            or _is_transformed()
-        ):
+        if _has_group() or _is_transformed():
+            return False
+        if any(x.requires_grad or not is_dense(x) for x in tensors):
             return False
         return not any(self.is_wanted(x) or self.shadows.find(x) for x in tensors)
 
@@ -391,6 +394,10 @@ class OpScribe(Reader):
             self.tainted.add(view.buffer)
             receive = Receive(channels, replace(view, stop=None), exchange.reduction)
             self.arrivals[view.buffer].append((receive, self.scope))
+
+
+def _has_group() -> bool:
+    return bool(torch.distributed.is_available() and torch.distributed.is_initialized())
 
 
 def _is_transformed() -> bool:

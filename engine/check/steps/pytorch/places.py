@@ -58,6 +58,7 @@ class Places:
         self._paths: dict[int, dict[int, str]] = {}
         """For each outermost module, the path of every module in it."""
         self._roots: dict[int, Any] = {}
+        self._asked = 0
 
     def here(self) -> Place:
         """Inside a backward pass, only the frames within it count."""
@@ -94,6 +95,11 @@ class Places:
                     self._paths[root_id][key] = f"{type(root).__name__}.{path}".rstrip(".")
             return self._paths[root_id].get(id(module), type(module).__name__)
         return self._paths[id(root)].get(id(module), type(module).__name__)
+
+    def new_parameters(self) -> list[Tensor]:
+        """Of the outermost modules that have run for the first time since this was last asked."""
+        roots, self._asked = list(self._roots.values())[self._asked :], len(self._roots)
+        return [x for root in roots for _, x in _members(root) if x is not None and x.requires_grad]
 
     def names_of(self, tensors: Iterable[Tensor]) -> dict[int, str]:
         """By `id`. A parameter of a lone model goes by its path, and any other by its variable."""

@@ -182,7 +182,10 @@ class Stepper:
     def _begin(self, scribe: Scribe, current: Pass, adds: bool) -> None:
         with scribe.guarded():
             leaves = current.begin()
-            leaves += self.leaves.held().values() if scribe.has_shards else ()
+            if scribe.shards and not self.leaves.optimizers:
+                leaves = scribe.shards
+            elif scribe.has_shards:
+                leaves += self.leaves.held().values()
             self.leaves.enlist(scribe, current.backward, leaves * adds, current.outside)
 
     def _end(self, scribe: Scribe, current: Pass, _: None) -> None:

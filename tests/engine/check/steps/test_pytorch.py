@@ -258,3 +258,21 @@ def test_a_parameter_that_leaves_as_a_number_and_gets_no_gradient_is_no_pass():
     model.scale = torch.nn.Parameter(torch.tensor(0.3))
     report = watched(cases.train, model, lambda x: (math.exp(model.scale) * model(x)).sum())
     assert report.verdict == "inconclusive" and "scale: it gets no gradient" in str(report)
+
+
+def test_a_sharded_model_needs_no_optimizer(monkeypatch):
+    from torch.distributed.fsdp import fully_shard
+
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist, model = torch.distributed, cases.mlp()
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        with watch() as report:
+            mesh = dist.device_mesh.init_device_mesh("cpu", (1,))
+            for part in model[0], model:
+                fully_shard(part, mesh=mesh)
+            for _ in range(2):
+                model(torch.randn(5, 6)).square().mean().backward()
+    finally:
+        dist.destroy_process_group()
+    assert report and [len(step.report.inputs) for step in report.steps] == [4, 4], str(report)
