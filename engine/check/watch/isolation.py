@@ -19,6 +19,7 @@ from typing import IO, Any, Generic, Protocol, TypeVar
 import numpy as np
 
 from ..patching import warnings_ignored
+from .children import VARIABLE
 from .pickling import pickled
 
 Result = TypeVar("Result", covariant=True)
@@ -182,4 +183,5 @@ def _started() -> subprocess.Popen[bytes]:
     command = [sys.executable, "-P", "-c", f"from {__name__} import serve; serve()"]
     # The script's process still holds its share of the GPU.
     environment = {**os.environ, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    environment.pop(VARIABLE, None)  # it is no child of the script's
     return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment)

@@ -76,7 +76,7 @@ class Watch:
                 finish()
         except KeyboardInterrupt:
             ledger.interrupt()
-        if self._job:
+        if self._job and not self._is_child:  # a child is waited for until it has left its results
             self._job.end()
         if not self.settings.is_for_comparing:
             checks = FunctionChecks(self.recorder, self.settings, self.folder, self.saved)
@@ -142,6 +142,8 @@ class Watch:
         if process == os.getpid() and self.home.exists():
             self._stack.close()
             children.leave_results(self.home, self.own_results())
+            if self._job:
+                self._job.end()
 
     def _after_fork(self) -> None:
         self._is_child, self._has_begun, self._job = True, False, None

@@ -138,6 +138,21 @@ def test_a_rank_that_dies_gives_a_report_and_leaves_no_process(tmp_path):
     assert not [x for x in tmp_path.glob("*.pid") if Path("/proc", x.stem, "cwd").exists()]
 
 
+STARTER = """\
+import os, subprocess, sys
+os.environ["WORLD_SIZE"] = "2"
+subprocess.Popen([sys.executable, *sys.argv[1:]], env={**os.environ, "RANK": "1"})
+os.environ["RANK"], sys.argv = "0", sys.argv[1:]
+__import__("runpy").run_path(sys.argv[0], run_name="__main__")
+"""
+
+
+def test_a_script_that_is_a_rank_waits_for_those_that_it_has_started(tmp_path):
+    (tmp_path / "train.py").write_text(STARTER)
+    status, report = outcome(gradcheck(tmp_path, "script", "train.py", "--", PARALLEL, "flat"))
+    assert status == 0 and [check["calls"] for check in report["checks"]] == [2], report
+
+
 def test_a_child_that_trains_alone_brings_its_steps_and_its_functions(tmp_path):
     command = shlex.join([sys.executable, str(VARIANTS), "wrong-backward"])
     words = "script", "--steps", "1", "--repro", "calls", "--command", command
