@@ -30,6 +30,7 @@ class Record:
     usage: Usage = field(default_factory=Usage)
     gap: Gap | None = None
     """Why some calls could not be seen at all."""
+    is_solver: bool = False
 
     @property
     def gaps(self) -> list[Gap]:

@@ -270,5 +270,7 @@ class Steps:
         stepper, recorder = self.stepper, self.recorder
         stepper.finish(recorder.is_cut_short)
         self.ledger.has_backward |= stepper.has_passed
+        for definition in stepper.solvers & recorder.records.keys():
+            recorder.records[definition].is_solver = True
         for definition in stepper.communicating & recorder.records.keys():
             recorder.withdraw(definition, Gap.COLLECTIVE)

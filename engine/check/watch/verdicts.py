@@ -28,6 +28,8 @@ from .surrogates import SURROGATE, CheckOrSurrogate
 from .traits import Need
 
 NEVER_RUN = "no gradient reaches it, so it is left out; its own would be wrong"
+SOLVER = 1e-3
+"""A function that iterates to a tolerance is its own derivative only to about that tolerance."""
 _COLLECTIVE = re.compile("reduce|gather|scatter|all_?to|broadcast|send|recv|barrier")
 Place = Callable[[CallCheck], Outcome]
 
@@ -146,6 +148,7 @@ class FunctionChecks:
         return replace(
             options,
             modes=self.settings.modes or taken or options.modes,
+            accept=options.accept or (SOLVER if record.is_solver else None),
             waive=[*options.waived, *declarations.waived_for(definition)],
             reference=declarations.reference_for(definition),  # type: ignore[arg-type]
             usage=usage,
@@ -183,6 +186,8 @@ class FunctionChecks:
         notes = [*check.notes, *_coverage(record, failed, len(passed), len(extra))]
         if check.report:
             notes += _blind_spots(passed, names)
+            if record.is_solver:
+                notes.append(f"it iterates, so {self._options_for(definition, record).acceptance}")
             check = replace(check, report=_with_all_warnings(check.report, passed))
         elif check.failed and self._is_never_run(record):
             check = replace(check, report=Report(Verdict.SKIPPED, (), NEVER_RUN))

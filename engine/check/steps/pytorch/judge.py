@@ -137,7 +137,7 @@ class _Judge:
             if inspection.is_carrier(call):
                 findings.carriers.add(call.definition)
                 return self._trusting(reading, {call})
-            is_solver = call.branches and inspection.disagreement_of(call) < SOLVER
+            is_solver = call.is_solver and inspection.disagreement_of(call) < SOLVER
             if is_solver or not inspection.is_confirmed(call):
                 return self._trusting(reading, {call})
         findings.blame, findings.is_confirmed = culprit.blame if culprit else None, True

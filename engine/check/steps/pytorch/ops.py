@@ -52,6 +52,7 @@ class OpScribe(Reader):
         """Whether a gradient is on its way to the optimizer."""
         self.draws: list[str] | None = None
         self.communicating: set[Definition] = set()
+        self.solvers: set[Definition] = set()
         self.activations: list[Activation] = []
         self.on_growth: Callable[[], None] = lambda: None
         self.leaf_hooks: dict[int, list[Definition]] = {}
@@ -259,7 +260,9 @@ class OpScribe(Reader):
 
     def _note_answer(self, result: Any) -> None:
         if node := self._hand_written(self.local.moment):
-            node.branches |= isinstance(result, bool | float)
+            node.branches += isinstance(result, bool | float)
+            if node.definition and node.is_solver:
+                self.solvers.add(node.definition)
             if isinstance(result, float):
                 node.opaque = node.opaque or "some of its values leave their tensors"
 

@@ -8,6 +8,8 @@ from ...frameworks.plain import Tensor
 from ...replay.tape import Entry, Line, StopGradient, Tap, View
 
 NOWHERE: Line = "", 0
+SOLVERS_QUESTIONS = 8
+"""Fewer may be assertions, or a choice between kernels."""
 
 
 @dataclass(frozen=True)
@@ -49,8 +51,13 @@ class Node:
     """Why it cannot be differentiated, if it cannot."""
     recomputes: bool = False
     """Whether its backward runs a `backward()` of its own."""
-    branches: bool = False
-    """Whether Python has asked about its values, as a solver that runs to a tolerance does."""
+    branches: int = 0
+    """How often Python has asked about its values."""
+
+    @property
+    def is_solver(self) -> bool:
+        """Whether it seems to iterate until it meets a tolerance."""
+        return self.branches >= SOLVERS_QUESTIONS
 
     @property
     def lineage(self) -> Iterator["Node"]:

@@ -40,6 +40,7 @@ class Stepper:
         """`deliver` takes a step, and whether it is cheap to replay."""
         self.ledger, self._deliver, self.mode = ledger, deliver, StepMode()
         self.communicating: set[Definition] = set()
+        self.solvers: set[Definition] = set()
         self.restart()
 
     def restart(self) -> None:
@@ -99,7 +100,7 @@ class Stepper:
         old, scribe = self.mode.scribe, Scribe(channels)
         scribe.is_distributed, scribe.has_been_live = self.ranks > 1, self.has_passed
         scribe.on_growth, scribe.on_write = self._on_growth, self._on_write
-        scribe.communicating = self.communicating
+        scribe.communicating, scribe.solvers = self.communicating, self.solvers
         if self.ledger.is_for_comparing:
             scribe.draws = old.draws if old else []
         self.mode.scribe, self._start = scribe, (0, 0)

@@ -276,3 +276,21 @@ def test_a_sharded_model_needs_no_optimizer(monkeypatch):
     finally:
         dist.destroy_process_group()
     assert report and [len(step.report.inputs) for step in report.steps] == [4, 4], str(report)
+
+
+@pytest.mark.parametrize(("slope", "verdict"), [(1, "pass"), (1.02, "fail")])
+def test_a_solver_is_right_to_its_own_tolerance(slope, verdict):
+    class Solve(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, b):
+            x = torch.zeros_like(b)
+            while (x / 2 + b - x).abs().max() > 1e-4:
+                x = x / 2 + b
+            return x
+
+        backward = staticmethod(lambda _, dx: 2 * slope * dx)
+
+    with watch() as report:
+        Solve.apply(torch.randn(5, requires_grad=True)).sin().sum().backward()
+    assert report.verdict == verdict, str(report)
+    assert verdict == "fail" or "0.001 was accepted" in str(report)
