@@ -90,6 +90,8 @@ class Steps:
         definition = definition or self._traced_from(kind)
         name = definition.name if definition else kind.__name__
         node, result = Node(name, definition=definition, is_call=True), None
+        if hasattr(kind, "_aot_id"):
+            node.opaque = "it was compiled before the watch, and its stop-gradients are gone"
         unobserved(scribe.begin_call, node, begun.context, args, begun.is_taping)
         try:
             result = run()

@@ -9,10 +9,9 @@ from ..options import Names, UserFunction, listed
 from ..report import Verdict
 from ..steps.declarations import Declarations
 from .conclusion import Results
-from .session import Watch, recording
+from .session import Watch
 from .settings import MEMORY, Settings
 
-__all__ = ["NOTHING", "WatchReport", "recording", "watch"]
 NOTHING = "no gradient was taken, so nothing was checked"
 
 

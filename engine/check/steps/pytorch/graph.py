@@ -188,6 +188,20 @@ class Graph:
         outlines, definitions = set(map(outline, calls)), {x.definition for x in calls}
         return [x for x in self.nodes if x.definition in definitions and outline(x) in outlines]
 
+    def hidden_inputs(self, call: Node) -> set[Buffer]:
+        """What its forward reads that needs a gradient, beside its inputs."""
+        entries = self.inside(call)
+        reads = {x.buffer for entry in entries for x in entry.reads if x.stop not in self.stops}
+        reads -= {view.buffer for entry in entries for view in entry.writes}
+        return (reads & self._differentiable) - {tap.view.buffer for tap in call.inputs.values()}
+
+    @cached_property
+    def _differentiable(self) -> set[Buffer]:
+        taped = (x for x in self.step.record.nodes if x.is_taped and not x.parent)
+        taps = [tap for node in taped for tap in node.outputs.values()]
+        taps += (tap for parameter in self.step.parameters for tap in parameter.origins)
+        return {tap.view.buffer for tap in taps}
+
     def inside(self, node: Node) -> list[Entry]:
         """The entries of a call's forward."""
         taps = [*node.inputs.values(), *node.outputs.values()]

@@ -38,14 +38,10 @@ def judge(steps: Sequence[Step], ledger: Ledger, is_cheap: bool) -> Judgement:
     try:
         return _Judge(Graph(step), ledger, is_cheap).judgement()
     except Unreplayable as problem:
-        if __import__("os").environ.get("DBG"):
-            __import__("traceback").print_exc()
         return undecided(step, str(problem))
     except MemoryError:
         return undecided(step, "its replay ran out of memory")
     except Exception as error:  # one odd step must not cost the script, or the other verdicts
-        if __import__("os").environ.get("DBG"):
-            __import__("traceback").print_exc()
         return undecided(step, f"its check raised {error!r}")
 
 
@@ -83,11 +79,12 @@ class _Judge:
 
     def _leave_out(self, words: frozenset[Node]) -> None:
         """What a trusted hook or call has a hand in, other than as an input, cannot be judged."""
-        graph, hidden = self.graph, set()
+        graph, trusts, hidden = self.graph, self.ledger.declarations.trusts, set()
+        parameters = graph.step.parameters
         for call in (x for x in words if x.is_call):
-            reads = {view.buffer for entry in graph.inside(call) for view in entry.reads}
-            hidden |= reads - {tap.view.buffer for tap in call.inputs.values()}
-        parameters, trusts = graph.step.parameters, self.ledger.declarations.trusts
+            hidden |= (found := graph.hidden_inputs(call))
+            if found and call.definition and not trusts(call.definition):
+                self.findings.hiding = call.name
         left = [x for x in parameters if any(map(trusts, x.hooks))]
         left += (
             x for x in parameters if x.gradient and any(y.view.buffer in hidden for y in x.origins)

@@ -74,8 +74,6 @@ class OpScribe(Reader):
             with torch._C.DisableTorchFunction(), torch._C._DisableFuncTorch():
                 yield
         except Exception as error:
-            if __import__("os").environ.get("DBG"):
-                __import__("traceback").print_exc()
             is_known = isinstance(error, Unreplayable)
             why = str(error) if is_known else f"recording it raised {error!r}"
             self.problem = self.problem or printable(why.partition("\n")[0])

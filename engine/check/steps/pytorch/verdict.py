@@ -38,6 +38,8 @@ class Explanation:
     blame: Blame | None = None
     is_confirmed: bool = False
     is_implicit: bool = False
+    hiding: str = ""
+    """A function that could not be differentiated, and reads more than its inputs."""
     surrogates: set[Definition] = field(default_factory=set)
     carriers: set[Definition] = field(default_factory=set)
     rounding: dict[Parameter, float] = field(default_factory=dict)
@@ -125,6 +127,8 @@ def _doubt(comparison: Comparison, findings: Explanation) -> str:
         lost = [x.name for x in step.parameters if x.is_held and not x.gradient]
         named = f"; no gradient reaches {listed(lost)}" * bool(lost)
         return f"the loss depends on {foreign[0].foreign}, outside any autograd function{named}"
+    if findings.hiding and not findings.blame:
+        return f"{findings.hiding} reads a tensor that needs a gradient, beside its inputs"
     if comparison.agrees:
         return ""
     worst = max(comparison.wrong, key=lambda x: comparison.gaps[x].error, default=None)

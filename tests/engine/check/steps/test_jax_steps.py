@@ -12,7 +12,7 @@ import pytest
 from paddle_netop.engine.check.steps.declarations import Declarations
 from paddle_netop.engine.check.steps.ledger import Ledger
 from paddle_netop.engine.check.watch.recorder import Recorder
-from paddle_netop.engine.check.watch.watching import recording
+from paddle_netop.engine.check.watch.session import recording
 
 pytestmark = pytest.mark.frameworks
 jax = pytest.importorskip("jax")

@@ -294,3 +294,16 @@ def test_a_solver_is_right_to_its_own_tolerance(slope, verdict):
         Solve.apply(torch.randn(5, requires_grad=True)).sin().sum().backward()
     assert report.verdict == verdict, str(report)
     assert verdict == "fail" or "0.001 was accepted" in str(report)
+
+
+@pytest.mark.parametrize("is_detached", [False, True])
+def test_an_opaque_function_must_not_read_a_tensor_that_needs_a_gradient(is_detached, steps_alone):
+    class Scale(torch.autograd.Function):
+        forward = staticmethod(lambda _, x: x * rate * (x.sum().item() < math.inf))
+        backward = staticmethod(lambda _, dy: dy * rate)
+
+    x = torch.randn(4, requires_grad=True)
+    with watch() as report:
+        rate = x.cos().detach() if is_detached else x.cos()
+        Scale.apply(x).sum().backward()
+    assert report.verdict == ("pass" if is_detached else "inconclusive"), str(report)

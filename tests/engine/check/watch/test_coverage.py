@@ -12,8 +12,9 @@ import pytest
 from support import custom
 
 from paddle_netop.engine import InputError, gradcheck, watch
+from paddle_netop.engine.check.frameworks.versions import guards_ignore_modes
 from paddle_netop.engine.check.watch.recorder import Recorder
-from paddle_netop.engine.check.watch.watching import recording
+from paddle_netop.engine.check.watch.session import recording
 
 pytestmark = pytest.mark.frameworks
 torch = pytest.importorskip("torch")
@@ -189,7 +190,8 @@ def test_a_forward_from_before_the_watch_has_a_row():
     compiled(y)
     with watch() as report:
         sine(compiled(y)).sum().backward()
-    assert list(verdicts(report).values()) == ["inconclusive", "inconclusive", "pass"]
+    unseen = 2 if guards_ignore_modes(torch) else 1  # or else it is compiled again, in sight
+    assert list(verdicts(report).values()) == ["inconclusive"] * unseen + ["pass"]
 
 
 CHILD = "import os, torch; x = torch.ones(1, requires_grad=True); (2 * x).backward(); os._exit(0)"
