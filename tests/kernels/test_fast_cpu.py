@@ -212,7 +212,7 @@ def test_older_processors_get_narrower_vectors(processor):
         pytest.skip("this processor is older still")
     chosen = "float32 and (attention-5 or rnn-6 or linear-4 or gelu-4 or conv2d-14 or conv2d-17)"
     done = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__, "-k", chosen],
+        [sys.executable, "-m", "pytest", "-qm", "", "-pno:cacheprovider", __file__, "-k", chosen],
         env=os.environ | {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features},
         cwd=ROOT,
         capture_output=True,
