@@ -57,7 +57,8 @@ def walk(
         previous = start
         for step in steps:
             best = min(rungs, key=_uncertainty)
-            if _settles(best, enough) or (step < first and nothing_moves(previous)):
+            is_futile = step < first and (nothing_moves(previous) or is_within_one_stair(f, step))
+            if _settles(best, enough) or is_futile:
                 break
             rung = measure(f, direction, step)
             if is_same_kink(rung, previous):
@@ -170,6 +171,15 @@ def is_too_rough_for_rounding(f: Restriction, start: Measurement) -> bool:
 def nothing_moves(rung: Measurement) -> bool:
     """Where a step moves no output, a shorter one will not either."""
     return rung.is_constant
+
+
+STAIR = 2
+
+
+@Rule
+def is_within_one_stair(f: Restriction, step: float) -> bool:
+    """A narrower type inside has stairs `STAIR` times its noise. Their jumps are no slope."""
+    return step < STAIR * f.noise
 
 
 SAME_KINK = 1e-3

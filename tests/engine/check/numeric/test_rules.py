@@ -62,6 +62,7 @@ def rounded(pair, dtype, size, scale, seed, factor=1, joint=False):
 
 PASS, FAIL, INCONCLUSIVE = "pass", "fail", "inconclusive"
 ATTENTION_SINK = structured.float16_attention_sink_gradient_of_one_head_lost
+RMS_NORM = structured.bfloat16_rms_norm_treats_the_norm_as_constant
 VERDICTS = {
     # The verdict with the rule, that without it, and the case.
     "averages_kinks": (PASS, FAIL, rounded(own.SORT, "bfloat16", 200, 5, 13)),
@@ -79,6 +80,7 @@ VERDICTS = {
     "is_rough_in_backward": (FAIL, PASS, wrong(own.weight_near_one_rounded_or_forgotten)),
     "is_shared": (FAIL, PASS, wrong(own.huge_gradient_at_zero_rows)),
     "is_too_blunt": (FAIL, INCONCLUSIVE, wrong(own.small_slope_on_a_large_offset, 1)),
+    "is_within_one_stair": (PASS, FAIL, right(RMS_NORM, 11)),
     "kink_fault": (FAIL, PASS, wrong(awkward.relu_slope_of_two_at_zero)),
     "kinks_meet": (PASS, FAIL, right(awkward.composed_kinks_on_zero_rows)),
     "left_of_larger_terms": (PASS, FAIL, right(awkward.cross_entropy_that_rounds_to_zero)),
