@@ -8,7 +8,7 @@ import click
 from rich.table import Table
 from rich.text import Text
 
-from ..engine.check.operators.compare import Comparison, OpComparison, compare
+from ..engine.check.operators.compare import NetComparison, OpComparison, compare
 from ..engine.graph.network import Network
 from ..engine.runtime.feed import Fed
 from ..engine.runtime.runner import Settings
@@ -81,10 +81,10 @@ def _document(
     verdict: str,
     devices: Devices,
     settings: Settings,
-    comparisons: Sequence[Comparison],
-    first: Comparison | None,
+    comparisons: Sequence[NetComparison],
+    first: NetComparison | None,
 ) -> dict[str, Any]:
-    def record(comparison: Comparison, entry: OpComparison) -> dict[str, Any]:
+    def record(comparison: NetComparison, entry: OpComparison) -> dict[str, Any]:
         return {
             "network": comparison.source,
             "op": str(entry.op),
@@ -105,7 +105,7 @@ def _document(
     }
 
 
-def _op_table(comparison: Comparison) -> Table:
+def _op_table(comparison: NetComparison) -> Table:
     grid = table(["op", "gives"], ["difference", "allowed"])
     for entry in comparison.ops:
         names = text(entry.op.type), text(entry.worst.variable)
@@ -113,7 +113,7 @@ def _op_table(comparison: Comparison) -> Table:
     return grid
 
 
-def _case_table(comparisons: Sequence[Comparison]) -> Table:
+def _case_table(comparisons: Sequence[NetComparison]) -> Table:
     grid = table(["case"], ["forward", "gradient"])
     for comparison in comparisons:
         sides = ([e for e in comparison.ops if e.in_backward is side] for side in (False, True))

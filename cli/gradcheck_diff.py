@@ -4,10 +4,10 @@ from contextlib import ExitStack
 
 import click
 
-from ..engine.check.watch.conclusion import Results
+from ..engine.check.watch.conclusion import WatchResults
 from ..engine.check.watch.records import results_of_runs
 from ..engine.check.watch.session import Watch
-from ..engine.check.watch.settings import Settings
+from ..engine.check.watch.settings import WatchSettings
 from . import options
 from .entry import Command
 from .gradcheck_output import Output, reporting
@@ -46,7 +46,7 @@ def diff_command(
     Each is replayed in float64, so there is no tolerance to give.
     """
     commands = CommandLine.of(first), CommandLine.of(second)
-    settings = Settings(steps=steps, step_memory=step_memory, is_for_comparing=True)
+    settings = WatchSettings(steps=steps, step_memory=step_memory, is_for_comparing=True)
     with ExitStack() as stack:
         folders = []
         for command in commands:
@@ -54,6 +54,6 @@ def diff_command(
             problem = run_watched(terminal, command, watch := Watch(settings))
             folders.append(stack.enter_context(watch.jobs(has_failed=bool(problem)))[1])
             if problem or watch.recorder.is_cut_short:
-                return conclude(output, Results(), {}, problem)
+                return conclude(output, WatchResults(), {}, problem)
         results = results_of_runs(folders[0], folders[1], terminal.status)
     return conclude(output, results, {}, "")

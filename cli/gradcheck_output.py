@@ -15,7 +15,7 @@ from ..engine.check.report import Verdict
 from ..engine.check.repro import save_evidence
 from . import options
 from .entry import BAD_INPUT, CHECK_FAILED, INCONCLUSIVE, SUCCESS
-from .gradcheck_view import Layout, show_checks, show_verdict
+from .gradcheck_view import ReportStyle, show_checks, show_verdict
 from .terminal import Terminal, command_text
 
 WORDS = "paddle-gradcheck.words"
@@ -31,7 +31,7 @@ class Output:
     plugins: Sequence[Path]
     junit: Path | None
     verbose: bool
-    layout: Layout = "plain"
+    layout: ReportStyle = "plain"
 
     def conclude(
         self,

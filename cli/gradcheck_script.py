@@ -11,10 +11,10 @@ from typing import Any
 import click
 
 from ..engine.check.report import Mode
-from ..engine.check.watch.conclusion import Results
+from ..engine.check.watch.conclusion import WatchResults
 from ..engine.check.watch.records import results_of_records
 from ..engine.check.watch.session import Watch
-from ..engine.check.watch.settings import MEMORY, Settings
+from ..engine.check.watch.settings import MEMORY, WatchSettings
 from ..engine.check.watch.watching import NOTHING
 from ..engine.io.files import require_writable_folder
 from ..kernels.errors import require
@@ -88,7 +88,7 @@ def script_command(
     records: Path | None,
     repro: Path | None,
     replay: Path | None,
-    settings: Settings,
+    settings: WatchSettings,
     probing: Mapping[str, Any],
     output: Output,
 ) -> int:
@@ -127,7 +127,7 @@ def script_command(
 @verdict_options
 @reporting
 @options.common
-def judge_command(terminal: Terminal, folder: Path, settings: Settings, output: Output) -> int:
+def judge_command(terminal: Terminal, folder: Path, settings: WatchSettings, output: Output) -> int:
     """Judge a job that ran on several machines, each under `script --records DIR`.
 
     Records hold the code of Triton kernels, so judge only those that you trust.
@@ -156,7 +156,10 @@ def _why_nothing(watch: Watch) -> str:
 
 
 def _replays(
-    results: Results, script: Script | CommandLine, settings: Settings, folder: Path | None
+    results: WatchResults,
+    script: Script | CommandLine,
+    settings: WatchSettings,
+    folder: Path | None,
 ) -> Iterator[tuple[int, str]]:
     """The command that replays each failure, by its position."""
     pairs: list[tuple[str, object]] = [("--seed", settings.seed), ("--accept", settings.accept)]

@@ -16,7 +16,7 @@ from ..engine.check.report import ErrorMap, InputReport, Resolution, Verdict
 from .gradcheck_trace import show_traces
 from .terminal import Terminal, shape_text, table, text
 
-Layout = Literal["plain", "net", "script"]
+ReportStyle = Literal["plain", "net", "script"]
 _MAX_LISTED = 24
 _MAX_EXPLAINED = 5
 _STYLES: dict[str, str] = {
@@ -36,7 +36,7 @@ def show_checks(
     checks: Sequence[Check],
     replays: Mapping[int, str],
     *,
-    layout: Layout,
+    layout: ReportStyle,
     verbose: bool,
 ) -> None:
     by_variable = layout != "plain"

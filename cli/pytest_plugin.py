@@ -27,7 +27,7 @@ _is_answering = ContextVar("is_answering", default=False)
 """The original `gradgradcheck` calls `gradcheck`, which must then be the original too."""
 
 
-class _Record(NamedTuple):
+class _TestResult(NamedTuple):
     """Of plain types, which xdist can send."""
 
     test: str
@@ -65,17 +65,17 @@ def pytest_configure(config: pytest.Config) -> None:
         if not (calls > 0 and seconds > 0):
             raise pytest.UsageError(f"--{_NAME}-calls and --{_NAME}-seconds must be above 0")
         limits = Options(max_calls=calls, max_seconds=seconds)
-        config.pluginmanager.register(run := _Run(partial(Budget, limits, 1)), f"{_NAME}-run")
+        config.pluginmanager.register(run := _TestRun(partial(Budget, limits, 1)), f"{_NAME}-run")
         config.add_cleanup((stack := ExitStack()).close)
         stack.enter_context(kernels_on_the_cpu())
         for module, name, suite in _CHECKERS:
             stack.enter_context(taken_over(module, name, partial(run.answer, suite)))
 
 
-class _Run:
+class _TestRun:
     def __init__(self, new_budget: Callable[[], Any]) -> None:
         self.new_budget = new_budget
-        self.records: list[_Record] = []
+        self.records: list[_TestResult] = []
 
     def answer(self, suite: str, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
@@ -102,7 +102,7 @@ class _Run:
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:
         sent = getattr(node, "workeroutput", {}).get(_NAME, ())  # a worker may have crashed
-        self.records += map(_Record._make, sent)
+        self.records += map(_TestResult._make, sent)
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         terminalreporter.section(_NAME)
@@ -113,7 +113,7 @@ class _Run:
         test = os.environ.get("PYTEST_CURRENT_TEST", "collection").removesuffix(" (call)")
         reason = found.reason.partition("\n")[0].replace("gradient check: fail: ", "")
         self.records.append(
-            _Record(test, str(found.verdict), reason, float(found.norm), list(found.warnings))
+            _TestResult(test, str(found.verdict), reason, float(found.norm), list(found.warnings))
         )
 
 
@@ -126,7 +126,7 @@ def _is_answering_now() -> Iterator[None]:
         _is_answering.reset(token)
 
 
-def _summary(records: list[_Record], verbose: bool) -> Iterator[str]:
+def _summary(records: list[_TestResult], verbose: bool) -> Iterator[str]:
     counts = Counter(record.verdict for record in records)
     yield (
         f"{len(records)} check{'s' * (len(records) != 1)}: {counts['pass']} passed, "

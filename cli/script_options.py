@@ -10,7 +10,7 @@ import click
 import msgspec
 
 from ..engine.check.steps.declarations import Declarations
-from ..engine.check.watch.settings import STEP_MEMORY, Settings
+from ..engine.check.watch.settings import STEP_MEMORY, WatchSettings
 from ..kernels.errors import InputError, located, require
 from . import options
 from .gradcheck_options import derivative_options, strict_option, tolerance_options
@@ -63,7 +63,7 @@ def verdict_options(callback: options.Callback) -> options.Callback:
             {glob: [x] if isinstance(x, str) else x for glob, x in project.waive.items()},
             project.reference | dict(pair.rsplit("=", 1) for pair in reference),
         ).with_waivers(waive)
-        settings = Settings(
+        settings = WatchSettings(
             declarations,
             seed=seed,
             require=resolution,

@@ -9,7 +9,7 @@ from rich.text import Text
 
 from ..engine.check.report import Verdict
 from ..engine.check.steps.ledger import Judgement
-from ..engine.check.watch.conclusion import Results
+from ..engine.check.watch.conclusion import WatchResults
 from .gradcheck_output import Output
 from .gradcheck_view import verdict_text
 from .terminal import text
@@ -17,7 +17,7 @@ from .terminal import text
 MOST_PARAMETERS = 8
 
 
-def conclude(output: Output, results: Results, replays: Mapping[int, str], error: str) -> int:
+def conclude(output: Output, results: WatchResults, replays: Mapping[int, str], error: str) -> int:
     terminal, judgements = output.terminal, results.judgements
     if not terminal.wants_json:
         for line in _lines(results, output.verbose):
@@ -32,7 +32,7 @@ def conclude(output: Output, results: Results, replays: Mapping[int, str], error
     return output.conclude(results.checks, replays, error, results.step_checks, more)
 
 
-def _lines(results: Results, verbose: bool) -> Iterator[Text]:
+def _lines(results: WatchResults, verbose: bool) -> Iterator[Text]:
     judgements = results.judgements
     failed = next((x for x in judgements if x.report.verdict == Verdict.FAIL), None)
     if failed:

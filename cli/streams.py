@@ -12,7 +12,7 @@ from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppres
 from typing import Any, TextIO
 
 
-class Descriptor(io.RawIOBase):
+class DescriptorStream(io.RawIOBase):
     """After a failure, it drops what it is given."""
 
     def __init__(self, number: int) -> None:
@@ -60,9 +60,9 @@ def failure_of(stream: TextIO) -> OSError | None:
     return descriptor.failure if (descriptor := _descriptor_of(stream)) else None
 
 
-def _descriptor_of(stream: TextIO) -> Descriptor | None:
+def _descriptor_of(stream: TextIO) -> DescriptorStream | None:
     raw = getattr(getattr(stream, "buffer", None), "raw", None)
-    return raw if isinstance(raw, Descriptor) else None
+    return raw if isinstance(raw, DescriptorStream) else None
 
 
 def _guarded(stream: Any) -> Any:
@@ -73,5 +73,5 @@ def _guarded(stream: Any) -> Any:
         stream.reconfigure(errors="backslashreplace")
         return stream
     number, encoding = (stream.fileno(), stream.encoding) if stream else (-1, "utf-8")
-    buffer = io.BufferedWriter(Descriptor(number))
+    buffer = io.BufferedWriter(DescriptorStream(number))
     return io.TextIOWrapper(buffer, encoding, "backslashreplace", line_buffering=True)

@@ -1,6 +1,7 @@
-"""Imports run one way, in the order that docs/architecture.md gives."""
+"""Imports run one way, in the order that docs/architecture.md gives, and class names are unique."""
 
 import ast
+from collections import defaultdict
 from importlib.util import resolve_name
 
 import pytest
@@ -32,6 +33,19 @@ FURTHER = {
     "engine.check.operators": ("engine.check.frameworks",),
 }
 """What a layer must not know, though it comes earlier."""
+PARALLEL = {
+    "Comparison": ["engine/check/steps/jax_comparison", "engine/check/steps/pytorch/comparison"],
+    "Step": ["engine/check/steps/jax_step", "engine/check/steps/pytorch/record"],
+    "Steps": ["engine/check/watch/jax_steps", "engine/check/watch/torch_steps"],
+    "_Watcher": [f"engine/check/watch/{name}" for name in ("jax", "paddle", "pytorch")],
+}
+"""Classes that have the same role, one for each framework."""
+CLASHES = {
+    "Cell": ["kernels/cells", "kernels/cpu/vector/control"],
+    "Inputs": ["engine/check/numeric/rows", "engine/runtime/feed"],
+    "Step": ["kernels/ops/chain"],  # as docs/network.schema.json names it
+}
+"""Names that still have two meanings. Add none."""
 SOURCES = sorted(
     path for top in ("cli", "engine", "kernels") for path in (ROOT / top).rglob("*.py")
 )
@@ -68,3 +82,15 @@ def test_a_layer_imports_only_earlier_ones(layer):
 
 def test_the_engine_has_no_module_outside_its_packages():
     assert [path.name for path in (ROOT / "engine").glob("*.py")] == ["__init__.py"]
+
+
+def test_no_class_name_is_defined_twice():
+    modules = defaultdict(list)
+    for path in SOURCES:
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.ClassDef):
+                modules[node.name].append(path.relative_to(ROOT).with_suffix("").as_posix())
+    repeated = {name: sorted(found) for name, found in modules.items() if len(found) > 1}
+    assert repeated == {
+        name: sorted(PARALLEL.get(name, []) + CLASHES.get(name, [])) for name in PARALLEL | CLASHES
+    }

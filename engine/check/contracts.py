@@ -19,7 +19,7 @@ from .weights import random_dys
 P = TypeVar("P", bound=Pair)
 Terms = Iterable[tuple[str, Callable[[], str]]]
 """Contracts by name, in the order that they are tried."""
-View = Callable[[Array], Array]
+ViewFunction = Callable[[Array], Array]
 
 
 class Mild(str):
@@ -69,7 +69,7 @@ class Contracts(Generic[P]):
     def repeated_backward(self) -> str:
         return self.change_on_repeating(self.pair.backward, self.arguments)
 
-    def dy_layout(self, layouts: Mapping[str, View] | None = None) -> str:
+    def dy_layout(self, layouts: Mapping[str, ViewFunction] | None = None) -> str:
         """Other operators' gradients arrive as views: slices, transposes and broadcasts."""
         for layout, view in (LAYOUTS if layouts is None else layouts).items():
             views, dense = [view(dy) for dy in self.dys], self.gradients
@@ -141,7 +141,7 @@ def _broadcast(dy: Array, axes: int) -> Array:
     return module_of(dy).broadcast_to(dy[(*[slice(1)] * min(axes, dy.ndim), ...)].copy(), dy.shape)
 
 
-LAYOUTS: dict[str, View] = {
+LAYOUTS: dict[str, ViewFunction] = {
     "a strided dy": _strided,
     "a transposed dy": lambda dy: dy.T.copy().T,
     "a broadcast dy": lambda dy: _broadcast(dy, dy.ndim),

@@ -8,7 +8,7 @@ from typing import Any, ParamSpec
 from ...kernels import errors
 from ...kernels.errors import InputError, UserCodeError
 from .functions.sizes import check_sizes
-from .options import Choice, Names, Options, Reference, Sweep, UserFunction
+from .options import Choice, NameOrNames, Options, Reference, Sweep, UserFunction
 from .report import Report
 from .watch.blame import ModelCheck
 
@@ -31,9 +31,9 @@ def gradcheck(
     contracts: bool = True,
     overwrites_dy: bool | None = None,
     sweep: Sweep | None = None,
-    modes: Names = ("reverse",),
+    modes: NameOrNames = ("reverse",),
     strict: bool = False,
-    waive: Names = (),
+    waive: NameOrNames = (),
     max_calls: int | None = None,
     max_seconds: float | None = None,
     trace: bool = False,

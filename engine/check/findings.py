@@ -15,7 +15,7 @@ FUNCTION = "function"
 
 
 @dataclass(frozen=True)
-class Evidence:
+class Reproducer:
     """What it takes to run a check again."""
 
     network: Network
@@ -37,7 +37,7 @@ class Check:
     place: str = ""
     fast: bool = False
     notes: tuple[str, ...] = ()
-    evidence: Evidence | None = None
+    evidence: Reproducer | None = None
     """Kept for a failure only."""
     calls: int | None = None
     """How often a script differentiated the function."""

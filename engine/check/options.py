@@ -14,7 +14,7 @@ Choice = int | str
 """An input's position or name."""
 Sweep = int | Sequence[int | Sequence[int]]
 """How many sizes to draw, or the sizes themselves."""
-Names = str | Sequence[str]
+NameOrNames = str | Sequence[str]
 
 ALL_MODES = "all"
 """Those that the function has."""
@@ -46,9 +46,9 @@ class Options:
     contracts: bool = True
     overwrites_dy: bool | None = None
     sweep: Sweep | None = None
-    modes: Names = (Mode.REVERSE,)
+    modes: NameOrNames = (Mode.REVERSE,)
     strict: bool = False
-    waive: Names = ()
+    waive: NameOrNames = ()
     max_calls: int | None = None
     max_seconds: float | None = None
     trace: bool = False
@@ -90,5 +90,5 @@ class Options:
         return f"a relative error of {self.accept or 0:g} was accepted"
 
 
-def listed(names: Names) -> Sequence[str]:
+def listed(names: NameOrNames) -> Sequence[str]:
     return [names] if isinstance(names, str) else list(names)

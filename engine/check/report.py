@@ -227,7 +227,7 @@ class Contract:
 
 
 @dataclass(frozen=True)
-class Trial:
+class SweepTrial:
     """One step of a sweep."""
 
     sizes: dict[str, int]
@@ -259,7 +259,7 @@ class Report:
     forward_calls: int = 0
     contracts: tuple[Contract, ...] = ()
     unchecked: tuple[str, ...] = ()
-    sweep: tuple[Trial, ...] = ()
+    sweep: tuple[SweepTrial, ...] = ()
     """The sizes that ran. The rest of the report is on the last of them."""
     culprits: tuple[Culprit, ...] = ()
     unreplayed: str = ""

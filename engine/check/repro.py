@@ -6,10 +6,10 @@ from pathlib import Path
 from ...kernels.errors import InputError
 from ..io.files import save_tensors
 from ..io.netfile import save_network
-from .findings import Evidence
+from .findings import Reproducer
 
 
-def save_evidence(evidence: Evidence, folder: Path, label: str) -> tuple[Path, Path]:
+def save_evidence(evidence: Reproducer, folder: Path, label: str) -> tuple[Path, Path]:
     """Gives the network file and its feed."""
     stem = stem_in(folder, label)
     network, feed = stem.with_suffix(".json"), stem.with_suffix(".npz")

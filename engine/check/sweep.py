@@ -9,7 +9,7 @@ import numpy as np
 from ...kernels.arrays import Array
 from ...kernels.spec import Shape
 
-Case = TypeVar("Case")
+SweptCase = TypeVar("SweptCase")
 Result = TypeVar("Result")
 
 _SIZES = (1, *range(1, 10), 12, 15, 16, 17, 31, 32, 33, 63, 65, 127, 129, 255, 257, 1025)
@@ -27,11 +27,11 @@ STRESSES: dict[str, Callable[[Array, np.random.Generator], Array]] = {
 
 
 def swept(
-    cases: Iterable[Case],
-    check: Callable[[Case], Result],
+    cases: Iterable[SweptCase],
+    check: Callable[[SweptCase], Result],
     fails: Callable[[Result], bool],
-    smaller: Callable[[Case, Result], Iterable[Case]],
-) -> Iterator[tuple[Case, Result]]:
+    smaller: Callable[[SweptCase, Result], Iterable[SweptCase]],
+) -> Iterator[tuple[SweptCase, Result]]:
     """Each case and its result, up to the first failure, which is shrunk while it still fails."""
     for case in cases:
         result = check(case)

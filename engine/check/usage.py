@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from .report import Mode
 
-Layout = tuple[tuple[int, int], ...]
+StrideOrder = tuple[tuple[int, int], ...]
 """Strides without the sizes: each axis, innermost first, with 0 if it is broadcast, 1 if it
 follows the one before without a gap, and 2 if there is one."""
 
@@ -22,7 +22,7 @@ class Usage:
     """The output tensors that have got a dy."""
     dy_subsets: set[tuple[int, ...]] = field(default_factory=set)
     """Those that have got one in the same backward."""
-    dy_layouts: set[Layout] = field(default_factory=set)
+    dy_layouts: set[StrideOrder] = field(default_factory=set)
     """Other than the dense one."""
     repeats: bool = False
     """Whether the backward of one call has run twice."""
@@ -30,7 +30,7 @@ class Usage:
     """Whether it has overwritten a dy that something else still held."""
 
 
-def layout_of(shape: Sequence[int], strides: Sequence[int]) -> Layout:
+def layout_of(shape: Sequence[int], strides: Sequence[int]) -> StrideOrder:
     layout, end = [], 1
     for axis in sorted(range(len(shape)), key=lambda k: (shape[k] < 2, strides[k], -k)):
         if shape[axis] < 2:
@@ -43,7 +43,7 @@ def layout_of(shape: Sequence[int], strides: Sequence[int]) -> Layout:
     return tuple(layout)
 
 
-def strides_in(layout: Layout, shape: Sequence[int]) -> tuple[int, ...]:
+def strides_in(layout: StrideOrder, shape: Sequence[int]) -> tuple[int, ...]:
     strides, end = [0] * len(shape), 1
     for axis, spacing in layout:
         strides[axis] = end * spacing

@@ -10,7 +10,7 @@ _COLOURS = {"variable": "#ffffff", "forward": "#dbeafe", "grad": "#dcfce7", "gen
 
 
 @dataclass(frozen=True)
-class _Node:
+class _DrawnNode:
     id: str
     label: str
     kind: str
@@ -41,16 +41,16 @@ def mermaid(network: Network) -> str:
     return "\n".join(lines)
 
 
-def _nodes(network: Network) -> Iterator[_Node]:
+def _nodes(network: Network) -> Iterator[_DrawnNode]:
     source = {name: f"v{index}" for index, name in enumerate(network.variables)}
-    yield from (_Node(id, name, "variable", []) for name, id in source.items())
+    yield from (_DrawnNode(id, name, "variable", []) for name, id in source.items())
     for index, op in enumerate(network.net.leaves()):
         kind = "generated" if op.generated else "grad" if op.is_grad else "forward"
         edges = [(source[v], "" if v in network.variables else v) for v in op.reads]
-        yield _Node(f"op{index}", f"{op.type} {op.name}".strip(), kind, edges)
+        yield _DrawnNode(f"op{index}", f"{op.type} {op.name}".strip(), kind, edges)
         source |= dict.fromkeys(op.writes, f"op{index}")
     for index, (name, value) in enumerate(network.results().items()):
-        yield _Node(f"out{index}", name, "variable", [(source[value], "")])
+        yield _DrawnNode(f"out{index}", name, "variable", [(source[value], "")])
 
 
 def _escaped(label: str, entity: str) -> str:

@@ -24,7 +24,7 @@ class _Type:
         self.dtype = self.dtype.newbyteorder(state[1])
 
 
-class _Values:
+class _ArrayStandIn:
     """Stands in for an array."""
 
     array: Array = None
@@ -44,13 +44,13 @@ def _latin1(text: str, _encoding: str) -> bytes:
     return text.encode("latin1")
 
 
-class _Reader(pickle.Unpickler):
+class _StateUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         stand_ins = {
             "numpy.dtype": _Type,
             "numpy.ndarray": None,
-            "numpy.core.multiarray._reconstruct": _Values,
-            "numpy._core.multiarray._reconstruct": _Values,
+            "numpy.core.multiarray._reconstruct": _ArrayStandIn,
+            "numpy._core.multiarray._reconstruct": _ArrayStandIn,
             "collections.OrderedDict": collections.OrderedDict,
             "builtins.tuple": tuple,
             "__builtin__.tuple": tuple,
@@ -64,14 +64,16 @@ class _Reader(pickle.Unpickler):
 def decode(file: IO[bytes]) -> tuple[dict[str, Array], dict[str, str]]:
     """The tensors by their keys, and the name that each has in a saved model."""
     try:
-        entries = _Reader(file).load()
+        entries = _StateUnpickler(file).load()
         require(isinstance(entries, dict), "holds no state dict")
         names, parts = dict(entries.pop(_NAMES, {})), entries.pop(_PARTS, {})
         tensors = {}
         for key, entry in entries.items():
             if isinstance(entry, tuple):  # a tensor outside a plain state dict
                 names[key], entry = entry
-            require(isinstance(entry, _Values), f"{key!r} is no tensor; save just the state dict")
+            require(
+                isinstance(entry, _ArrayStandIn), f"{key!r} is no tensor; save just the state dict"
+            )
             tensors[str(key)] = _widened(entry.array)
         for key, cut in parts.items():
             whole = np.concatenate([tensors.pop(part) for part in cut["slices"]])

@@ -10,7 +10,7 @@ import numpy as np
 from ....kernels.arrays import Array, module_of
 from ..report import Mode
 from .layout import Strides
-from .plain import Adapter, Call, Kind, Pullback, Tensor
+from .plain import Adapter, FlatFunction, Pullback, Tensor, TensorKind
 from .taped import HAS_CUPY
 
 
@@ -38,7 +38,7 @@ class Jax(Adapter):
             return cupy.from_dlpack(tensor.astype(np.float32) if is_bfloat16 else tensor)
         return super().to_array(np.asarray(tensor))
 
-    def from_array(self, array: Array, kind: Kind) -> Tensor:
+    def from_array(self, array: Array, kind: TensorKind) -> Tensor:
         values = array if module_of(array) is np else jax.dlpack.from_dlpack(array.copy())
         tensor = jax.device_put(values, kind.device)
         return tensor.astype(kind.native_dtype) if kind.is_held_in(array) else tensor
@@ -49,7 +49,7 @@ class Jax(Adapter):
         )
         return status == "RESOURCE_EXHAUSTED" or isinstance(error, MemoryError)
 
-    def is_on_host(self, kind: Kind) -> bool:
+    def is_on_host(self, kind: TensorKind) -> bool:
         return bool(jax.default_backend() == "cpu")
 
     def settings(self, arrays: Sequence[Array]) -> AbstractContextManager[Any]:
@@ -60,14 +60,14 @@ class Jax(Adapter):
     def poisoning(self, arrays: Sequence[Array]) -> AbstractContextManager[Any]:
         return nullcontext()  # its `empty` gives zeros
 
-    def compiled(self, call: Call, tensors: list[Tensor]) -> Call | None:
+    def compiled(self, call: FlatFunction, tensors: list[Tensor]) -> FlatFunction | None:
         whole = jax.jit(lambda tensors: call(tensors))  # a bound method may not be hashable
         return (
             (lambda given: whole(list(given))) if _has_a_loop(whole.trace(tensors).jaxpr) else None
         )
 
     def differentiate(
-        self, call: Call, tensors: list[Tensor], wanted: Sequence[int], again: bool
+        self, call: FlatFunction, tensors: list[Tensor], wanted: Sequence[int], again: bool
     ) -> tuple[list[Tensor], Pullback]:
         outputs, pullback = jax.vjp(_of(call, tensors, wanted), *(tensors[k] for k in wanted))
         return outputs, lambda dys: pullback(list(dys))
@@ -76,19 +76,23 @@ class Jax(Adapter):
         return jax.lax.stop_gradient(output)
 
     def vjp(
-        self, call: Call, tensors: list[Tensor], wanted: Sequence[int], dys: Sequence[Tensor]
+        self,
+        call: FlatFunction,
+        tensors: list[Tensor],
+        wanted: Sequence[int],
+        dys: Sequence[Tensor],
     ) -> list[Tensor]:
         outputs, pullback = self.differentiate(call, tensors, wanted, again=False)
         return list(pullback([dy.astype(y.dtype) for dy, y in zip(dys, outputs)]))
 
     def jvp(
-        self, call: Call, tensors: list[Tensor], tangents: Mapping[int, Tensor]
+        self, call: FlatFunction, tensors: list[Tensor], tangents: Mapping[int, Tensor]
     ) -> list[Tensor]:
         moving = [tensors[k] for k in tangents]
         return list(jax.jvp(_of(call, tensors, list(tangents)), moving, list(tangents.values()))[1])
 
-    def vmap(self, call: Call, axis: int = 0) -> Call:
-        mapped: Call = jax.vmap(call, axis)
+    def vmap(self, call: FlatFunction, axis: int = 0) -> FlatFunction:
+        mapped: FlatFunction = jax.vmap(call, axis)
         return mapped
 
 
@@ -103,7 +107,9 @@ def _has_a_loop(jaxpr: Any) -> bool:
     return False
 
 
-def _of(call: Call, tensors: list[Tensor], wanted: Sequence[int]) -> Callable[..., list[Tensor]]:
+def _of(
+    call: FlatFunction, tensors: list[Tensor], wanted: Sequence[int]
+) -> Callable[..., list[Tensor]]:
     """`call` as a function of the wanted tensors alone."""
 
     def of_wanted(*moving: Tensor) -> list[Tensor]:

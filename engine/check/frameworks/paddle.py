@@ -12,7 +12,7 @@ from ....kernels.arrays import Array, module_of
 from ....kernels.errors import require
 from ..report import Mode
 from .layout import Strides
-from .plain import Kind, Tensor
+from .plain import Tensor, TensorKind
 from .poison import poisoned
 from .taped import HAS_CUPY, Keep, Taped
 
@@ -55,7 +55,7 @@ class Paddle(Taped):
             return cupy.from_dlpack(tensor)
         return tensor.numpy()
 
-    def from_array(self, array: Array, kind: Kind) -> Tensor:
+    def from_array(self, array: Array, kind: TensorKind) -> Tensor:
         if module_of(array).__name__ == "cupy":
             tensor = paddle.from_dlpack(array)
         else:
@@ -92,7 +92,7 @@ class Paddle(Taped):
     def poisoning(self, arrays: Sequence[Array]) -> AbstractContextManager[Any]:
         return poisoned(paddle, paddle.is_floating_point)
 
-    def is_on_host(self, kind: Kind) -> bool:
+    def is_on_host(self, kind: TensorKind) -> bool:
         return bool(kind.device.is_cpu_place())
 
     def cut(self, output: Tensor) -> Tensor:

@@ -16,13 +16,13 @@ from .poison import poisoned
 Tensor: TypeAlias = Any
 """An array of the kind that the function under test takes."""
 
-Call = Callable[[Sequence[Tensor]], list[Tensor]]
+FlatFunction = Callable[[Sequence[Tensor]], list[Tensor]]
 Pullback = Callable[[Sequence[Tensor]], Sequence[Tensor | None]]
 """From one dy per output to one gradient per wanted input."""
 
 
 @dataclass(frozen=True)
-class Kind:
+class TensorKind:
     """What a tensor is besides its values."""
 
     dtype: str
@@ -76,10 +76,10 @@ class Adapter:
         """Code on plain arrays may return a Python float for a scalar."""
         return np.float64(value) if isinstance(value, float) and not self.differentiates else value
 
-    def kind(self, tensor: Tensor) -> Kind:
+    def kind(self, tensor: Tensor) -> TensorKind:
         dtype = tensor.dtype  # NumPy spells a foreign byte order as ">f8"
         name = dtype.name if isinstance(dtype, np.dtype) else str(dtype).rpartition(".")[2]
-        return Kind(name, dtype, self.device(tensor))
+        return TensorKind(name, dtype, self.device(tensor))
 
     def device(self, tensor: Tensor) -> Any:
         return None
@@ -103,12 +103,12 @@ class Adapter:
         array = self.array(tensor)
         return float(array.min()), float(array.max())
 
-    def tensor(self, array: Array, kind: Kind, strides: Strides | None = None) -> Tensor:
+    def tensor(self, array: Array, kind: TensorKind, strides: Strides | None = None) -> Tensor:
         """The way back. It keeps the array's type, unless that is a carrier."""
         array = as_complex(array) if kind.is_complex else array
         return self.from_array(with_strides(array, strides) if strides else array, kind)
 
-    def cotangent(self, array: Array, kind: Kind) -> Array:
+    def cotangent(self, array: Array, kind: TensorKind) -> Array:
         """From the checker's convention to the framework's, or back."""
         return conjugated(array) if kind.is_complex and self.conjugates else array
 
@@ -127,7 +127,7 @@ class Adapter:
         native = np.float32 if array.dtype.name == "bfloat16" else array.dtype.newbyteorder("=")
         return array.astype(native, copy=False)
 
-    def from_array(self, array: Array, kind: Kind) -> Tensor:
+    def from_array(self, array: Array, kind: TensorKind) -> Tensor:
         return array.astype(kind.native_dtype) if kind.is_held_in(array) else array
 
     def copy(self, tensor: Tensor) -> Tensor:
@@ -156,7 +156,7 @@ class Adapter:
     def release_memory(self) -> None:
         """Give back what the framework holds of a device's memory and does not use."""
 
-    def is_on_host(self, kind: Kind) -> bool:
+    def is_on_host(self, kind: TensorKind) -> bool:
         return True
 
     def gradients_kept(self, members: Iterable[Tensor]) -> AbstractContextManager[Any]:
@@ -195,15 +195,17 @@ class Adapter:
         """Some outputs of one call, where the others get no dy."""
         return kept
 
-    def evaluate(self, call: Call, tensors: list[Tensor], wanted: Sequence[int]) -> list[Tensor]:
+    def evaluate(
+        self, call: FlatFunction, tensors: list[Tensor], wanted: Sequence[int]
+    ) -> list[Tensor]:
         return call(tensors)
 
-    def compiled(self, call: Call, tensors: list[Tensor]) -> Call | None:
+    def compiled(self, call: FlatFunction, tensors: list[Tensor]) -> FlatFunction | None:
         """`call`, compiled once, if the framework would compile a part of it on every call."""
         return None
 
     def differentiate(
-        self, call: Call, tensors: list[Tensor], wanted: Sequence[int], again: bool
+        self, call: FlatFunction, tensors: list[Tensor], wanted: Sequence[int], again: bool
     ) -> tuple[list[Tensor], Pullback]:
         """The outputs and their pullback, which with `again` can be called more than once."""
         raise InputError("plain arrays need a backward: backward(*inputs, *dys)")
@@ -215,17 +217,21 @@ class Adapter:
         raise NotImplementedError
 
     def vjp(
-        self, call: Call, tensors: list[Tensor], wanted: Sequence[int], dys: Sequence[Tensor]
+        self,
+        call: FlatFunction,
+        tensors: list[Tensor],
+        wanted: Sequence[int],
+        dys: Sequence[Tensor],
     ) -> list[Tensor]:
         """The gradients, such that they can be differentiated again."""
         raise NotImplementedError
 
     def jvp(
-        self, call: Call, tensors: list[Tensor], tangents: Mapping[int, Tensor]
+        self, call: FlatFunction, tensors: list[Tensor], tangents: Mapping[int, Tensor]
     ) -> list[Tensor]:
         """The outputs' tangents, from those of the inputs at some positions."""
         raise NotImplementedError
 
-    def vmap(self, call: Call, axis: int = 0) -> Call:
+    def vmap(self, call: FlatFunction, axis: int = 0) -> FlatFunction:
         """Over `axis` of every input, and the first axis of every output."""
         raise NotImplementedError

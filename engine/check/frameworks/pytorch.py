@@ -16,7 +16,7 @@ from ....kernels.errors import require
 from ..patching import held
 from ..report import Mode
 from .layout import Strides, extent
-from .plain import Call, Kind, Tensor
+from .plain import FlatFunction, Tensor, TensorKind
 from .taped import HAS_CUPY, Keep, Taped
 from .torch_graph import accumulated, grads_set_aside, is_reentrant, nodes_behind
 
@@ -76,7 +76,7 @@ class PyTorch(Taped):
             return super().extremes(tensor.cpu())
         return float(tensor.amin()), float(tensor.amax())
 
-    def from_array(self, array: Array, kind: Kind) -> Tensor:
+    def from_array(self, array: Array, kind: TensorKind) -> Tensor:
         dtype = kind.native_dtype if kind.is_held_in(array) else None
         if array.flags.c_contiguous:
             return torch.from_dlpack(array).to(kind.device, dtype)
@@ -113,7 +113,7 @@ class PyTorch(Taped):
     def release_memory(self) -> None:
         torch.cuda.empty_cache()
 
-    def is_on_host(self, kind: Kind) -> bool:
+    def is_on_host(self, kind: TensorKind) -> bool:
         return bool(kind.device.type == "cpu")
 
     def gradients_kept(self, members: Iterable[Tensor]) -> AbstractContextManager[Any]:
@@ -167,10 +167,10 @@ class PyTorch(Taped):
         return list(found)
 
     def cut(self, output: Tensor) -> Tensor:
-        return _Cut.apply(output)
+        return _GradientBarrier.apply(output)
 
     def jvp(
-        self, call: Call, tensors: list[Tensor], tangents: Mapping[int, Tensor]
+        self, call: FlatFunction, tensors: list[Tensor], tangents: Mapping[int, Tensor]
     ) -> list[Tensor]:
         with forward_ad.dual_level():
             duals = [
@@ -180,8 +180,8 @@ class PyTorch(Taped):
             pairs = map(forward_ad.unpack_dual, call(duals))
             return [torch.zeros_like(y) if dy is None else dy.clone() for y, dy in pairs]
 
-    def vmap(self, call: Call, axis: int = 0) -> Call:
-        mapped: Call = torch.vmap(call, axis)
+    def vmap(self, call: FlatFunction, axis: int = 0) -> FlatFunction:
+        mapped: FlatFunction = torch.vmap(call, axis)
         return mapped
 
     def _dual(self, tensor: Tensor, tangent: Tensor) -> Tensor:
@@ -192,7 +192,7 @@ class PyTorch(Taped):
             return tensor.copy_(forward_ad.make_dual(tensor.detach().clone(), tangent))
 
 
-class _Cut(torch.autograd.Function):  # type: ignore[misc]
+class _GradientBarrier(torch.autograd.Function):  # type: ignore[misc]
     """Unlike `detach`, it lets earlier backwards run, with None for dy."""
 
     @staticmethod

@@ -7,7 +7,7 @@ from functools import partial
 from importlib.util import find_spec
 from typing import Any, ClassVar, Literal
 
-from .plain import Adapter, Call, Pullback, Tensor
+from .plain import Adapter, FlatFunction, Pullback, Tensor
 
 HAS_CUPY = find_spec("cupy") is not None
 """Without it, the checker's own arithmetic on GPU tensors runs on the host."""
@@ -62,19 +62,25 @@ class Taped(Adapter, ABC):
             for part in self.submodules(module)
         ]
 
-    def evaluate(self, call: Call, tensors: list[Tensor], wanted: Sequence[int]) -> list[Tensor]:
+    def evaluate(
+        self, call: FlatFunction, tensors: list[Tensor], wanted: Sequence[int]
+    ) -> list[Tensor]:
         # Off the tape, a function may take a path that backward never follows.
         return self.differentiate(call, tensors, wanted, again=False)[0]
 
     def differentiate(
-        self, call: Call, tensors: list[Tensor], wanted: Sequence[int], again: bool
+        self, call: FlatFunction, tensors: list[Tensor], wanted: Sequence[int], again: bool
     ) -> tuple[list[Tensor], Pullback]:
         for k, tensor in enumerate(tensors):
             self.mark(tensor, k in wanted)
         return self._recorded(call, tensors, wanted, "graph" if again else "nothing")
 
     def vjp(
-        self, call: Call, tensors: list[Tensor], wanted: Sequence[int], dys: Sequence[Tensor]
+        self,
+        call: FlatFunction,
+        tensors: list[Tensor],
+        wanted: Sequence[int],
+        dys: Sequence[Tensor],
     ) -> list[Tensor]:
         for k in wanted:
             if not self.is_marked(tensors[k]):
@@ -84,7 +90,7 @@ class Taped(Adapter, ABC):
         return [zeros(tensors[k]) if dx is None else dx for k, dx in zip(wanted, gradients)]
 
     def _recorded(
-        self, call: Call, tensors: list[Tensor], wanted: Sequence[int], keep: Keep
+        self, call: FlatFunction, tensors: list[Tensor], wanted: Sequence[int], keep: Keep
     ) -> tuple[list[Tensor], Pullback]:
         # A leaf of the tape may not be changed in place.
         copied = {k: self.copy(tensors[k]) for k in wanted if not self.is_parameter(tensors[k])}

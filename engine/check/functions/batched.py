@@ -40,7 +40,7 @@ class _Mapping:
 
 
 def check_batched(request: Request) -> Report:
-    function, batch = request.function, _Batch(request)
+    function, batch = request.function, _BatchedFunction(request)
     mappings, lacked = list[_Mapping](), dict[str, Lacking]()
     for what, run in batch.mappings():
         try:
@@ -58,7 +58,7 @@ def check_batched(request: Request) -> Report:
     return replace(report, unchecked=tuple(f"{what} ({why})" for what, why in lacked.items()))
 
 
-class _Batch:
+class _BatchedFunction:
     def __init__(self, request: Request) -> None:
         self.function, self.options = request.function, request.options
         self.outputs = results_of(self.function.forward, self.function.inputs, "forward")

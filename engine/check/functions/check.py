@@ -16,12 +16,12 @@ from ..replay.kernels import each_configuration, kernels_on_the_cpu, launches_re
 from ..report import Mode, Report, Verdict
 from . import trees
 from .batched import check_batched
-from .function import Function
+from .function import FunctionPair
 from .modes import Lacking, Request, lacking_as_such
 from .placement import device_for
 from .reverse import check_reverse
 from .second import check_second
-from .signature import Signature, name_of, owner, within_reach
+from .signature import CallSignature, name_of, owner, within_reach
 from .tangents import check_forward
 
 NAN_OUTPUTS = "the outputs that are NaN"
@@ -59,7 +59,7 @@ class FunctionCheck:
         return next((report for report in reports if not report), reports[0])
 
     @contextmanager
-    def prepared(self, inputs: Any) -> Iterator[Function | None]:
+    def prepared(self, inputs: Any) -> Iterator[FunctionPair | None]:
         """None if there is nothing to differentiate. Afterwards all is as it was."""
         automatic = self.backward is None
         args = trees.spread(inputs)
@@ -67,7 +67,7 @@ class FunctionCheck:
         if all(isinstance(value, float | complex) for value in args):
             args = tuple(map(np.asarray, args))
         kwargs = dict(self.options.kwargs or {})
-        signature = Signature.of(self.forward, args, kwargs, merge=automatic)
+        signature = CallSignature.of(self.forward, args, kwargs, merge=automatic)
         require(
             not automatic or signature.adapter.differentiates,
             "plain arrays need a backward: backward(*inputs, *dys)",
@@ -88,11 +88,11 @@ class FunctionCheck:
                 launches_remembered(),
                 signature.adapter.gradients_kept(members),
             ):
-                yield Function(self.forward, self.backward, signature, wrt, restore)
+                yield FunctionPair(self.forward, self.backward, signature, wrt, restore)
         finally:
             restore()
 
-    def _restorer(self, signature: Signature) -> Callable[[], None]:
+    def _restorer(self, signature: CallSignature) -> Callable[[], None]:
         """What puts the generators, the modules and the user's own state back as they are now."""
         functions = self.forward, *trees.spread(self.options.reference)
         holders = (value for function in functions for value in within_reach(function).values())
@@ -108,7 +108,7 @@ class FunctionCheck:
 
         return restore
 
-    def _wrt(self, signature: Signature) -> list[int]:
+    def _wrt(self, signature: CallSignature) -> list[int]:
         chosen = signature.chosen(self.options.wrt)
         if self.backward is None:
             return chosen
@@ -121,7 +121,7 @@ class FunctionCheck:
         )
         return positional
 
-    def report_on(self, function: Function) -> Report:
+    def report_on(self, function: FunctionPair) -> Report:
         return self.answer(Request.of(function, self._reference(function), self.seed, self.options))
 
     def answer(self, request: Request) -> Report:
@@ -154,7 +154,7 @@ class FunctionCheck:
     def _skipped_modes(self) -> tuple[str, ...]:
         return tuple(m.topic for m in _LISTED_IF_SKIPPED if m not in self.options.asked_modes)
 
-    def _reference(self, function: Function) -> Function | None:
+    def _reference(self, function: FunctionPair) -> FunctionPair | None:
         if self.options.reference is None:
             return None
         parts = trees.spread(self.options.reference)
@@ -167,7 +167,7 @@ class FunctionCheck:
         if theirs := adapter.members(owner(forward)):
             signature = signature.moved_to(theirs, adapter.members(owner(self.forward)))
         with located("reference"):
-            return Function(
+            return FunctionPair(
                 forward, backward, signature, function.wrt, function.restore, like=function
             )
 
@@ -185,7 +185,7 @@ def _in_mode(request: Request, mode: Mode) -> Report:
     return replace(report, inputs=tuple(replace(row, mode=mode) for row in report.inputs))
 
 
-def _left_out(function: Function) -> Iterator[str]:
+def _left_out(function: FunctionPair) -> Iterator[str]:
     signature = function.signature
     for k, leaf in enumerate(signature.leaves):
         is_constant = not leaf.paths and not function.adapter.is_marked(leaf.tensor)

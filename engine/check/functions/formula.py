@@ -19,7 +19,7 @@ from ..closeness import Difference, index_of_largest
 from ..log import Entry, Status
 from ..precision import is_ordinary
 from ..reductions import count, quantile, ratio
-from ..replay.base import Manner, Run, Unreplayable
+from ..replay.base import Manner, ReplayResult, Unreplayable
 from ..report import Diagnosis, Index
 from .recording import Recording
 from .regions import diagnose
@@ -67,7 +67,7 @@ class Gaps:
         return self.resolution < math.inf
 
 
-class Formula:
+class ReplayedFormula:
     """Inputs are known by their position among those whose gradients are wanted."""
 
     def __init__(self, recording: Recording) -> None:
@@ -79,7 +79,7 @@ class Formula:
 
     @cached_property
     def output_rounding(self) -> float:
-        def gap(run: Run) -> float:
+        def gap(run: ReplayResult) -> float:
             pairs = zip(self.shipped.outputs, run.outputs)
             return max(
                 _gap(a[is_ordinary(dy) & (dy != 0)], b[dy != 0])
@@ -154,7 +154,7 @@ class Formula:
         rounded = self._in_manner(Manner(rounds=frozenset(ops))).gradients[j]
         return _gap(rounded, self.run.gradients[j])
 
-    def _least(self, gap: Callable[[Run], float]) -> float:
+    def _least(self, gap: Callable[[ReplayResult], float]) -> float:
         """An index that fell otherwise in float64, as among ties, is no fault of the arithmetic.
 
         Only the forward's are excused: one that backward got wrong by rounding is a fault.
@@ -165,15 +165,15 @@ class Formula:
         return found
 
     @cached_property
-    def _as_decided(self) -> Run:
+    def _as_decided(self) -> ReplayResult:
         manner = Manner(keeps_decisions=True)
         true = self.replay.derivative(self.inputs, self.dys, manner)
-        return Run(self.replay.run(self.inputs, None, manner).outputs, true)
+        return ReplayResult(self.replay.run(self.inputs, None, manner).outputs, true)
 
-    def _run_in(self, manner: Manner) -> Run:
+    def _run_in(self, manner: Manner) -> ReplayResult:
         return self.replay.run(self.inputs, self.dys, manner)
 
-    def _run_for_dy(self, factor: float) -> Run:
+    def _run_for_dy(self, factor: float) -> ReplayResult:
         return self.replay.run(self.inputs, [factor * dy for dy in self.dys], Manner())
 
     def _gradients_at(self, manner: Manner) -> tuple[Sequence[Array], Sequence[Array]]:

@@ -13,7 +13,7 @@ from ....kernels.arrays import Array, module_of
 from ....kernels.devices import device_of
 from ....kernels.errors import InputError, UserCodeError, require, user_code
 from ..frameworks.layout import Strides, as_pairs, may_overlap
-from ..frameworks.plain import Adapter, Call, Kind, Pullback, Tensor
+from ..frameworks.plain import Adapter, FlatFunction, Pullback, Tensor, TensorKind
 from ..pair import copies, results_of
 from ..precision import BFLOAT16, SINGLE, Precision
 from ..reductions import count
@@ -21,7 +21,7 @@ from ..report import InputReport, Verdict
 from ..weights import random_dys
 from . import trees
 from .placement import require_on
-from .signature import Leaf, Signature, checked_kind
+from .signature import CallSignature, Leaf, checked_kind
 
 Gradients = list[Array | None]
 
@@ -30,17 +30,17 @@ class NoFloatOutput(InputError):
     pass
 
 
-class Function:
+class FunctionPair:
     """Each call starts from the same state, and is free to overwrite the arrays that it gets."""
 
     def __init__(
         self,
         forward: Callable[..., Any],
         backward: Callable[..., Any] | None,
-        signature: Signature,
+        signature: CallSignature,
         wrt: Sequence[int],
         restore: Callable[[], None],
-        like: "Function | None" = None,
+        like: "FunctionPair | None" = None,
         every_output: bool = False,
     ) -> None:
         """`like` is the function that this one is a reference for.
@@ -57,7 +57,7 @@ class Function:
         self._calls = Counter[str]()
         """Shared with its twins."""
 
-        self._outputs: dict[trees.Path, Kind] = {}
+        self._outputs: dict[trees.KeyPath, TensorKind] = {}
         self._skeleton: Any = None
         self.all_or_none = ""
         """An op of the framework's that cannot be asked for only some of its gradients."""
@@ -84,28 +84,30 @@ class Function:
 
     def derived(
         self,
-        transform: Call,
+        transform: FlatFunction,
         leaves: Sequence[Leaf] = (),
         wrt: Sequence[int] = (),
-        like: "Function | None" = None,
+        like: "FunctionPair | None" = None,
         output_names: Sequence[str] = (),
-    ) -> "Function":
+    ) -> "FunctionPair":
         """A function of the same tensors or of `leaves`, that the framework differentiates."""
         signature = self.signature.flat(leaves or self.signature.leaves)
-        derived = Function(transform, None, signature, wrt or self.wrt, self.restore, like, True)
+        derived = FunctionPair(
+            transform, None, signature, wrt or self.wrt, self.restore, like, True
+        )
         derived.output_names = list(output_names) or derived.output_names
         return derived
 
-    def with_every_output(self) -> "Function":
+    def with_every_output(self) -> "FunctionPair":
         given = self._forward, self._backward, self.signature, self.wrt, self.restore
-        return Function(*given, every_output=True)
+        return FunctionPair(*given, every_output=True)
 
-    def with_strides(self, k: int, strides: Strides | None) -> "Function":
+    def with_strides(self, k: int, strides: Strides | None) -> "FunctionPair":
         twin = copy.copy(self)
         twin._strides = [strides if k == j else own for j, own in enumerate(self._strides)]
         return twin
 
-    def compiled(self) -> "Function | None":
+    def compiled(self) -> "FunctionPair | None":
         """A twin that is compiled once, if each call of this one would compile it anew."""
         with self.tensors(copies(self.inputs)) as tensors, user_code("forward"):
             if not (call := self.is_automatic and self.adapter.compiled(self.call, tensors)):
@@ -249,7 +251,7 @@ class Function:
         result = trees.spread(self._forward(*args, **kwargs))
         return result, self._tensors_in(result)
 
-    def _tensors_in(self, tree: Any) -> dict[trees.Path, Tensor]:
+    def _tensors_in(self, tree: Any) -> dict[trees.KeyPath, Tensor]:
         found = ((path, self.adapter.as_result(value)) for path, value in trees.leaves(tree))
         return {path: value for path, value in found if self.adapter.is_tensor(value)}
 
@@ -335,5 +337,5 @@ def memory_errors_as_such(adapter: Adapter) -> Iterator[None]:
         raise
 
 
-def _output_name(path: trees.Path) -> str:
+def _output_name(path: trees.KeyPath) -> str:
     return f"output {path[0]}{trees.subscripts(path[1:])}"

@@ -7,7 +7,16 @@ from functools import partial
 from ....kernels.arrays import Array, module_of
 from ....kernels.errors import UserCodeError, user_code
 from ..closeness import Results, are_identical, first_change, index_of_largest
-from ..contracts import Contracts, Mild, Terms, View, breach_of, only, overwritten, proper_subsets
+from ..contracts import (
+    Contracts,
+    Mild,
+    Terms,
+    ViewFunction,
+    breach_of,
+    only,
+    overwritten,
+    proper_subsets,
+)
 from ..frameworks.layout import Strides, dense_strides, with_strides
 from ..frameworks.plain import Tensor
 from ..options import Options
@@ -15,17 +24,21 @@ from ..pair import copies, results_of
 from ..precision import is_float, is_ordinary
 from ..reductions import count
 from ..report import Contract
-from ..usage import Layout, strides_in
-from .function import Function, memory_errors_as_such
+from ..usage import StrideOrder, strides_in
+from .function import FunctionPair, memory_errors_as_such
 from .modes import foreign_code_in
 
 _UNWANTED = "backward raises once an input is frozen, unless it gives None for that one"
 _WARNINGS = "finite gradient", "inputs unchanged", "input layout", "partial dy"
 
 
-class FunctionContracts(Contracts[Function]):
+class FunctionContracts(Contracts[FunctionPair]):
     def __init__(
-        self, function: Function, seed: int, options: Options, zeros: Collection[int] | None = None
+        self,
+        function: FunctionPair,
+        seed: int,
+        options: Options,
+        zeros: Collection[int] | None = None,
     ) -> None:
         """`zeros` are the inputs whose gradient is only rounding, if a replay has shown them."""
         super().__init__(function, function.inputs, seed)
@@ -111,7 +124,7 @@ class FunctionContracts(Contracts[Function]):
         advice = "" if self.usage else "; if that is meant, declare it with overwrites_dy=True"
         return problem and problem + advice
 
-    def dy_layout(self, layouts: Mapping[str, View] | None = None) -> str:
+    def dy_layout(self, layouts: Mapping[str, ViewFunction] | None = None) -> str:
         if not self.usage:
             return super().dy_layout()
         for layout in sorted(self.usage.dy_layouts):
@@ -265,11 +278,11 @@ class FunctionContracts(Contracts[Function]):
         return overwritten(backward, self.dys, names, "backward")
 
 
-def _laid_out(layout: Layout, dy: Array) -> Array:
+def _laid_out(layout: StrideOrder, dy: Array) -> Array:
     return with_strides(dy, strides_in(layout, dy.shape)) if len(layout) == dy.ndim else dy
 
 
-def _described(layout: Layout) -> str:
+def _described(layout: StrideOrder) -> str:
     spacings = {spacing for _, spacing in layout}
     kind = "broadcast" if 0 in spacings else "strided" if 2 in spacings else "transposed"
     return f"a {kind} dy such as the script gives"

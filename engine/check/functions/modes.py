@@ -17,7 +17,7 @@ from ..precision import DOUBLE
 from ..replay.base import Opaque, Unreplayable
 from ..report import InputReport, Mode
 from ..weights import random_dys
-from .function import Function
+from .function import FunctionPair
 from .replayed import Replayed
 
 _COMPLEX = {"float32": "complex64", "float64": "complex128"}
@@ -25,8 +25,8 @@ _COMPLEX = {"float32": "complex64", "float64": "complex128"}
 
 @dataclass(frozen=True)
 class Request:
-    function: Function
-    reference: Function | None
+    function: FunctionPair
+    reference: FunctionPair | None
     seed: int
     options: Options
     budget: Budget
@@ -36,7 +36,7 @@ class Request:
 
     @classmethod
     def of(
-        cls, function: Function, reference: Function | None, seed: int, options: Options
+        cls, function: FunctionPair, reference: FunctionPair | None, seed: int, options: Options
     ) -> "Request":
         """With a replay if there can be one, which also shows whether float64 is safe to pass."""
         budget = Budget(options, len(function.wrt) * len(options.asked_modes))
@@ -82,7 +82,7 @@ class Lacking(Exception):
 
 
 @contextlib.contextmanager
-def lacking_as_such(function: Function) -> Iterator[None]:
+def lacking_as_such(function: FunctionPair) -> Iterator[None]:
     """Frameworks raise errors of any class and wording for a rule that nobody wrote.
 
     So what counts is where it was raised. Code that reverse mode never runs was written for this
@@ -106,7 +106,7 @@ def foreign_code_in(error: UserCodeError, adapter: Adapter) -> set[CodeType]:
     return {c for c in codes if not (is_ours(c.co_filename) or c.co_filename.startswith(own))}
 
 
-def _code_in_reverse(function: Function) -> set[CodeType]:
+def _code_in_reverse(function: FunctionPair) -> set[CodeType]:
     seen, profiler = set[CodeType](), sys.getprofile()
     sys.setprofile(lambda frame, *_: seen.add(frame.f_code))
     try:
@@ -118,7 +118,7 @@ def _code_in_reverse(function: Function) -> set[CodeType]:
     return seen
 
 
-def placed(function: Function, k: int, report: InputReport) -> InputReport:
+def placed(function: FunctionPair, k: int, report: InputReport) -> InputReport:
     """The report on leaf `k`, in the caller's terms."""
     leaf = function.signature.leaves[k]
     if report.witness:

@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from ....kernels.arrays import Array
 from ....kernels.devices import Device, device_of
 from ....kernels.errors import require
-from .signature import Signature
+from .signature import CallSignature
 
 
-def device_for(signature: Signature, wrt: Sequence[int]) -> Device:
+def device_for(signature: CallSignature, wrt: Sequence[int]) -> Device:
     """Inputs that are not checked, such as lengths, may stay on the host."""
     leaves, adapter = signature.leaves, signature.adapter
     arrays = [adapter.array(leaf.tensor) for leaf in leaves]

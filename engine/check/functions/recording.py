@@ -12,9 +12,9 @@ from ....kernels.arrays import Array, module_of, to_host
 from ....kernels.errors import UserCodeError, user_code
 from ..pair import copies, results_of
 from ..precision import is_float, is_ordinary
-from ..replay.base import Replay, Run, Unreplayable
+from ..replay.base import Replay, ReplayResult, Unreplayable
 from ..weights import random_dys
-from .function import Function
+from .function import FunctionPair
 
 POSITIVE = 0.75
 """This share of dy is positive, so that sums grow as in training, and a narrow one stalls."""
@@ -28,12 +28,12 @@ class Recording:
     inputs: list[Array]
     """Those whose gradients are wanted. These and the rest are in float64, on the host."""
     dys: list[Array]
-    shipped: Run
+    shipped: ReplayResult
     is_as_shipped: bool
     """Whether recording it changed no result, as it may by running compiled code uncompiled."""
 
 
-def record(function: Function, seed: int) -> Recording:
+def record(function: FunctionPair, seed: int) -> Recording:
     """Raises `Unreplayable` unless the record is whole."""
     kinds = [*(leaf.kind for leaf in function.signature.leaves), *function.output_kinds]
     if any(kind.is_complex for kind in kinds):
@@ -48,7 +48,7 @@ def record(function: Function, seed: int) -> Recording:
         dx is None or dx.shape != function.inputs[k].shape for k, dx in zip(function.wrt, wanted)
     ):
         raise Unreplayable("a gradient is missing or misshapen")
-    shipped = Run(_wide(outputs), _wide(wanted))
+    shipped = ReplayResult(_wide(outputs), _wide(wanted))
     try:
         is_torch = function.adapter.package == "torch"
         replay, recorded = (
@@ -62,7 +62,7 @@ def record(function: Function, seed: int) -> Recording:
     return Recording(replay, inputs, _wide(dys), shipped, is_same)
 
 
-def _traced(function: Function, dys: Sequence[Array]) -> Replay:
+def _traced(function: FunctionPair, dys: Sequence[Array]) -> Replay:
     from ..replay.jax_replay import JaxprReplay
 
     with function.tensors(copies(function.inputs)) as tensors:
@@ -70,7 +70,7 @@ def _traced(function: Function, dys: Sequence[Array]) -> Replay:
         return JaxprReplay(function.call, function.trace, *given)
 
 
-def _on_a_tape(function: Function, dys: Sequence[Array]) -> tuple[Replay, Run]:
+def _on_a_tape(function: FunctionPair, dys: Sequence[Array]) -> tuple[Replay, ReplayResult]:
     from ..replay.torch_record import record
     from ..replay.torch_replay import TapeReplay, outline, require_no_leak
 

@@ -10,7 +10,7 @@ from ....kernels import errors
 from ....kernels.arrays import Array, module_of
 from ....kernels.errors import UserCodeError
 from ..closeness import Results, largest
-from ..frameworks.plain import Kind
+from ..frameworks.plain import TensorKind
 from ..log import Entry, Status
 from ..numeric.method import EMPTY
 from ..numeric.rows import malformed
@@ -22,7 +22,7 @@ from ..report import Contract, Diagnosis, InputReport, Witness
 from ..verdict import claiming, judged
 from ..weights import random_dys
 from .allowance import Allowance
-from .function import Function
+from .function import FunctionPair
 
 POINTS = 8
 DISAGREES = "the gradient disagrees with the reference"
@@ -36,7 +36,7 @@ class ReferenceWitness(Witness):
 class ReferenceCheck:
     """A function beside its reference, at the caller's inputs."""
 
-    def __init__(self, function: Function, reference: Function, seed: int) -> None:
+    def __init__(self, function: FunctionPair, reference: FunctionPair, seed: int) -> None:
         self.function, self.reference = function, reference
         self.gradients = reference.adapter.differentiates or not reference.is_automatic
         self.rng = np.random.default_rng([seed, 0xEF])
@@ -163,7 +163,7 @@ class ReferenceCheck:
             if a.shape == b.shape == allowance.exact.shape:
                 allowance.observe(a, b.astype(np.float64))
 
-    def _nudged(self, array: Array, kind: Kind) -> Array:
+    def _nudged(self, array: Array, kind: TensorKind) -> Array:
         """A few roundings nearer to zero, at values that its type holds."""
         xp, adapter = module_of(array), self.function.adapter
         factors = xp.asarray(1 - 8 * self.precision.eps * self.rng.random(array.shape))

@@ -23,8 +23,8 @@ from ..replay.base import Unreplayable, Widened
 from ..report import Contract, InputReport, Resolution, Verdict, Witness
 from ..verdict import claiming, judged, obstructed, stop_in, summary
 from . import rounding
-from .formula import FLOOR, MOST_ROUNDING, Formula, Gaps, beyond_floor
-from .function import Function
+from .formula import FLOOR, MOST_ROUNDING, Gaps, ReplayedFormula, beyond_floor
+from .function import FunctionPair
 from .recording import record
 from .reference import ReferenceWitness
 
@@ -39,9 +39,9 @@ Differences = Callable[[Sequence[int]], list[InputReport]]
 class Replayed:
     """Making one raises `Unreplayable`, unless the replay is the function that ran."""
 
-    def __init__(self, function: Function, seed: int, options: Options, budget: Budget) -> None:
+    def __init__(self, function: FunctionPair, seed: int, options: Options, budget: Budget) -> None:
         self.function, self.seed, self.options, self.budget = function, seed, options, budget
-        self.formula = Formula(record(function, seed))
+        self.formula = ReplayedFormula(record(function, seed))
         self.replay = self.formula.replay
         self.breaches = dict(self.replay.breaches)
         self.wide = Widened(self.replay, function.wrt, len(function.inputs))
@@ -58,7 +58,7 @@ class Replayed:
         return [k for k, gaps in self.gaps.items() if gaps and gaps.is_zero and gaps.shipped.any()]
 
     @cached_property
-    def probed(self) -> Function:
+    def probed(self) -> FunctionPair:
         """What finite differences call: a compiled twin, if that gives the results that ran."""
         function, shipped = self.function, self.formula.shipped
         with suppress(UserCodeError):
@@ -98,7 +98,9 @@ class Replayed:
             problem = rounding.excess(self.function, self.formula, self.gaps)
             yield Contract(ROUNDING, problem, bool(problem) and not strict)
 
-    def against(self, reference: Function, rows: Sequence[InputReport]) -> list[InputReport] | None:
+    def against(
+        self, reference: FunctionPair, rows: Sequence[InputReport]
+    ) -> list[InputReport] | None:
         """A comparison's rows, sharpened. None unless the forwards are the same in float64."""
         inputs, what = widened(self.function.inputs), "the reference in float64"
         outputs = map(to_host, results_of(reference.forward, inputs, what))

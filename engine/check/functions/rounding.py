@@ -6,8 +6,8 @@ from contextlib import suppress
 
 from ..precision import SINGLE, TF32
 from ..replay.base import Unreplayable
-from .formula import Formula, Gaps
-from .function import Function
+from .formula import Gaps, ReplayedFormula
+from .function import FunctionPair
 
 ORDINARY = 100
 """Outputs further than this many machine epsilons from float64's hide a narrower type."""
@@ -16,7 +16,7 @@ NEGLIGIBLE = 1e-4
 TF32_ROUNDING = 4 * TF32.eps
 
 
-def has_tf32(function: Function, formula: Formula) -> bool:
+def has_tf32(function: FunctionPair, formula: ReplayedFormula) -> bool:
     """In a GPU's own matrix product it shows only in the results."""
     precision, gap = formula.replay.precision, formula.output_rounding
     is_likely = precision.eps <= SINGLE.eps and ORDINARY * SINGLE.eps < gap < TF32_ROUNDING
@@ -28,7 +28,9 @@ def at_fault(gaps: Gaps) -> str:
     return f"rounding is at fault, not the formula: it moves the gradient by {gaps.rounding:.1e}"
 
 
-def excess(function: Function, formula: Formula, gaps: Mapping[int, Gaps | None]) -> str:
+def excess(
+    function: FunctionPair, formula: ReplayedFormula, gaps: Mapping[int, Gaps | None]
+) -> str:
     """The one op whose rounding is too much alone, found by halving; empty if there is none."""
     explained = max(function.precision.eps, NEGLIGIBLE)
     explained = TF32_ROUNDING if has_tf32(function, formula) else explained

@@ -11,7 +11,7 @@ from ..pair import results_of
 from ..report import InputReport, Report
 from ..verdict import judged
 from ..weights import random_dys
-from .function import Function
+from .function import FunctionPair
 from .modes import Request, placed
 from .reference import ReferenceCheck
 from .reverse import by_differences
@@ -37,7 +37,7 @@ def check_second(request: Request) -> Report:
 
 
 def _unless_rounding(
-    gradient: Function, k: int, report: InputReport, options: Options
+    gradient: FunctionPair, k: int, report: InputReport, options: Options
 ) -> InputReport:
     """A gradient whose terms cancel, as a saturated softmax's do, is all rounding."""
     if not (witness := report.witness):
@@ -54,7 +54,7 @@ def _unless_rounding(
     return judged(gradient.row(k), [entry], options)
 
 
-def _dy_leaves(function: Function, seed: int) -> list[Leaf]:
+def _dy_leaves(function: FunctionPair, seed: int) -> list[Leaf]:
     """Their positions count on from the last input's."""
     arrays = random_dys(results_of(function.forward, function.inputs, "forward"), seed)
     with function.adapter.settings(arrays):
@@ -66,7 +66,9 @@ def _dy_leaves(function: Function, seed: int) -> list[Leaf]:
     ]
 
 
-def _gradient_of(function: Function, dys: Sequence[Leaf], like: Function | None = None) -> Function:
+def _gradient_of(
+    function: FunctionPair, dys: Sequence[Leaf], like: FunctionPair | None = None
+) -> FunctionPair:
     count = len(function.inputs)
 
     def gradient(tensors: Sequence[Tensor]) -> list[Tensor]:

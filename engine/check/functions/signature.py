@@ -11,7 +11,7 @@ from operator import attrgetter
 from typing import Any
 
 from ....kernels.errors import InputError, located, printable, require, unknown
-from ..frameworks.plain import Adapter, Kind, Tensor
+from ..frameworks.plain import Adapter, Tensor, TensorKind
 from ..options import Choice
 from . import trees
 
@@ -29,10 +29,10 @@ class Leaf:
     position: int
     """Of the input that holds it. Keywords count on from there, and then a module's members."""
     tensor: Tensor
-    kind: Kind
+    kind: TensorKind
     is_member: bool
     """Whether the function may reach the object by itself, as it does a module's weight."""
-    paths: list[trees.Path] = field(default_factory=list)
+    paths: list[trees.KeyPath] = field(default_factory=list)
     """Where it is passed: 0 for `args` or 1 for `kwargs`, and then the keys."""
 
     def is_chosen_by(self, choice: Choice) -> bool:
@@ -42,7 +42,7 @@ class Leaf:
 
 
 @dataclass(frozen=True)
-class Opaque:
+class OpaqueTensor:
     """A tensor that cannot be moved, such as a sparse or a float8 one. It is passed as it is."""
 
     name: str
@@ -52,24 +52,24 @@ class Opaque:
 
 
 @dataclass(frozen=True)
-class Signature:
+class CallSignature:
     adapter: Adapter
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     leaves: list[Leaf]
-    opaque: Sequence[Opaque] = ()
+    opaque: Sequence[OpaqueTensor] = ()
 
     @classmethod
     def of(
         cls, forward: object, args: tuple[Any, ...], kwargs: dict[str, Any], merge: bool
-    ) -> "Signature":
+    ) -> "CallSignature":
         """With `merge`, a tensor that is passed twice is one leaf, with one gradient."""
         values = list(trees.leaves((args, kwargs)))
         adapter = _adapter_for([owner(forward), *(value for _, value in values)])
         found: dict[object, Leaf] = {}
         opaque = []
 
-        def add(name: str, position: int, tensor: Tensor, path: trees.Path = ()) -> None:
+        def add(name: str, position: int, tensor: Tensor, path: trees.KeyPath = ()) -> None:
             is_member = not path or adapter.is_parameter(tensor)
             key = id(tensor) if merge or is_member else path
             if key not in found:
@@ -77,7 +77,7 @@ class Signature:
                     kind = checked_kind(adapter, tensor, name)
                 except InputError as refusal:
                     is_marked = adapter.is_marked(tensor)
-                    opaque.append(Opaque(printable(name), position, is_marked, refusal))
+                    opaque.append(OpaqueTensor(printable(name), position, is_marked, refusal))
                     return
                 found[key] = Leaf(printable(name), position, tensor, kind, is_member)
             found[key] = replace(found[key], is_member=is_member or found[key].is_member)
@@ -105,7 +105,7 @@ class Signature:
 
     def arguments(self, tensors: Sequence[Tensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """`args` and `kwargs`, with one of `tensors` in place of each leaf."""
-        placed: dict[trees.Path, Tensor] = {}
+        placed: dict[trees.KeyPath, Tensor] = {}
         for leaf, tensor in zip(self.leaves, tensors):
             tensor = tensor if leaf.is_member else self.adapter.as_class_of(tensor, leaf.tensor)
             placed |= dict.fromkeys(leaf.paths, tensor)
@@ -137,7 +137,7 @@ class Signature:
             chosen.update(free or named)
         return sorted(chosen)
 
-    def moved_to(self, theirs: Mapping[str, Tensor], ours: Mapping[str, Tensor]) -> "Signature":
+    def moved_to(self, theirs: Mapping[str, Tensor], ours: Mapping[str, Tensor]) -> "CallSignature":
         """The same call on another module, whose members are named as `ours` are."""
         odd = ", ".join(map(repr, sorted(theirs.keys() ^ ours.keys())))
         require(not odd, f"only one of forward and reference has the parameters or buffers {odd}")
@@ -145,16 +145,16 @@ class Signature:
         moved = [replace(x, tensor=twins.get(id(x.tensor), x.tensor)) for x in self.leaves]
         return replace(self, leaves=moved)
 
-    def flat(self, leaves: Sequence[Leaf]) -> "Signature":
+    def flat(self, leaves: Sequence[Leaf]) -> "CallSignature":
         """That of a function which takes one list, of the tensors of these leaves."""
         listed = [replace(leaf, paths=[(0, 0, k)]) for k, leaf in enumerate(leaves)]
-        return Signature(self.adapter, ([leaf.tensor for leaf in leaves],), {}, listed)
+        return CallSignature(self.adapter, ([leaf.tensor for leaf in leaves],), {}, listed)
 
     def _is_marked(self, k: int) -> bool:
         return self.adapter.is_marked(self.leaves[k].tensor)
 
 
-def name_of(path: trees.Path) -> str:
+def name_of(path: trees.KeyPath) -> str:
     is_keyword, key, *inner = path
     return (str(key) if is_keyword else f"input {key}") + trees.subscripts(tuple(inner))
 
@@ -176,7 +176,7 @@ def within_reach(function: object) -> dict[str, object]:
     return found
 
 
-def checked_kind(adapter: Adapter, tensor: Tensor, name: str) -> Kind:
+def checked_kind(adapter: Adapter, tensor: Tensor, name: str) -> TensorKind:
     with located(name):
         kind = adapter.kind(tensor)
     require(kind.dtype != "complex32", f"{name} is complex32; its parts need at least 32 bits")

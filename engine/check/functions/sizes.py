@@ -11,7 +11,7 @@ import numpy as np
 from ....kernels.errors import InputError, UserCodeError, located, require, user_code
 from ....kernels.spec import Shape
 from ..options import Sweep
-from ..report import Report, Trial, Verdict
+from ..report import Report, SweepTrial, Verdict
 from ..sweep import drawn_shapes, swept
 from . import trees
 
@@ -35,7 +35,7 @@ def check_sizes(
         if sizes not in reports:
             given = dict(zip(names, sizes))
             rng = {"rng": np.random.default_rng([seed, *sizes])} if "rng" in parameters else {}
-            place = f"with {Trial(given, Verdict.FAIL)}"
+            place = f"with {SweepTrial(given, Verdict.FAIL)}"
             try:
                 with located(place):
                     with user_code("the factory of inputs"):
@@ -58,7 +58,7 @@ def check_sizes(
     order = sorted(reports, key=lambda sizes: sizes == shown)
     return replace(
         reports[shown],
-        sweep=tuple(Trial(dict(zip(names, sizes)), reports[sizes].verdict) for sizes in order),
+        sweep=tuple(SweepTrial(dict(zip(names, sizes)), reports[sizes].verdict) for sizes in order),
         forward_calls=sum(report.forward_calls for report in reports.values()),
     )
 

@@ -9,7 +9,7 @@ import numpy as np
 from ....kernels.arrays import Array, module_of
 from ..closeness import Results, are_identical
 from ..reductions import dot
-from .function import Function
+from .function import FunctionPair
 
 
 class Subspace:
@@ -20,7 +20,7 @@ class Subspace:
 
     def __init__(
         self,
-        function: Function,
+        function: FunctionPair,
         weights: Mapping[int, Array],
         blocks: Sequence[slice],
         kept: Sequence[Array],
@@ -78,7 +78,7 @@ class Subspace:
 class Elements(Subspace):
     """The coefficients are the elements in `span` of input `k` themselves."""
 
-    def __init__(self, function: Function, k: int, span: slice, kept: Sequence[Array]) -> None:
+    def __init__(self, function: FunctionPair, k: int, span: slice, kept: Sequence[Array]) -> None:
         self._x, self._span = function.inputs[k], span
         ones = module_of(self._x).ones(self._x.size)
         super().__init__(function, {k: ones}, split(span, span.stop - span.start), kept)

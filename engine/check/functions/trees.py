@@ -6,10 +6,10 @@ import sys
 from collections.abc import Hashable, Iterator, Mapping, MutableMapping
 from typing import Any
 
-Path = tuple[Hashable, ...]
+KeyPath = tuple[Hashable, ...]
 
 
-def leaves(tree: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+def leaves(tree: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
     children = _children(tree)
     if children is None:
         yield path, tree
@@ -18,7 +18,7 @@ def leaves(tree: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
             yield from leaves(child, (*path, key))
 
 
-def replaced(tree: Any, values: Mapping[Path, Any], path: Path = ()) -> Any:
+def replaced(tree: Any, values: Mapping[KeyPath, Any], path: KeyPath = ()) -> Any:
     """`tree` with `values` at their paths. Containers that hold none of them are not copied."""
     if path in values:
         return values[path]
@@ -44,7 +44,7 @@ def replaced(tree: Any, values: Mapping[Path, Any], path: Path = ()) -> Any:
     return twin
 
 
-def subscripts(path: Path) -> str:
+def subscripts(path: KeyPath) -> str:
     return "".join(f"[{key!r}]" for key in path)
 
 

@@ -25,7 +25,7 @@ _TINY = float(np.finfo(np.float32).tiny)
 
 
 @dataclass(frozen=True)
-class Deviation:
+class OutputDeviation:
     """Where one output differs most. Sizes are relative to its largest finite baseline value."""
 
     variable: str
@@ -43,11 +43,11 @@ class Deviation:
 class OpComparison:
     op: Op
     in_backward: bool
-    worst: Deviation
+    worst: OutputDeviation
 
 
 @dataclass(frozen=True)
-class Comparison:
+class NetComparison:
     source: str
     ops: list[OpComparison]
     """In the order that they run, less those whose outputs are empty."""
@@ -60,7 +60,7 @@ class Comparison:
 
 def compare(
     network: Network, feed: Mapping[str, Fed], settings: Settings, devices: tuple[Device, Device]
-) -> Comparison:
+) -> NetComparison:
     """The first device is the baseline, and runs the plain kernels, forward and backward.
 
     The second gets the baseline's inputs at every op, so that one difference causes no others.
@@ -80,7 +80,7 @@ def compare(
                 seed[...] = random_dys([seed], settings.seed)[0]
             elif worst := _compare_op(op, scope, specs, *contexts):
                 compared.append(OpComparison(op, op.is_grad or bool(op.generated), worst))
-    return Comparison(network.source, compared, list(run.notes))
+    return NetComparison(network.source, compared, list(run.notes))
 
 
 def _compare_op(
@@ -89,7 +89,7 @@ def _compare_op(
     specs: Mapping[str, Spec],
     baseline: Context,
     other: Context,
-) -> Deviation | None:
+) -> OutputDeviation | None:
     inputs = {name: to_host(scope[name]) for name in op.values_read}
     expected = {name: to_host(scope[name]) for name in op.writes if specs[name].size}
     input_specs = {name: specs[name] for name in op.reads}
@@ -115,7 +115,7 @@ def _outputs(
     return {name: to_host(value) for name, value in program.run().items()}
 
 
-def _deviation(name: str, expected: Array, found: Array) -> Deviation:
+def _deviation(name: str, expected: Array, found: Array) -> OutputDeviation:
     is_float, difference = expected.dtype.kind == "f", Difference(found, expected)
     index, gaps = difference.worst, difference.gaps
     scale = _scale(expected)
@@ -123,7 +123,7 @@ def _deviation(name: str, expected: Array, found: Array) -> Deviation:
     if expected.dtype == np.float32:
         allowed = max(allowed, _TINY / scale)
     values = expected[index].item(), found[index].item()
-    return Deviation(name, index, values, float(gaps[index]) / scale, allowed)
+    return OutputDeviation(name, index, values, float(gaps[index]) / scale, allowed)
 
 
 def _scale(array: Array) -> float:

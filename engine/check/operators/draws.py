@@ -25,7 +25,7 @@ _MAX_ELEMENTS = 1 << 19
 
 
 @dataclass(frozen=True)
-class _Trial:
+class _DrawnCase:
     case: Case
     plan: Plan
     notes: tuple[str, ...] = ()
@@ -40,17 +40,17 @@ def check_drawn(
 ) -> Iterator[list[Check]]:
     """The checks of `count` drawn cases. The first failure is shrunk, and ends the sweep."""
 
-    def smaller(trial: _Trial, checks: list[Check]) -> Iterator[_Trial]:
+    def smaller(trial: _DrawnCase, checks: list[Check]) -> Iterator[_DrawnCase]:
         case, plan = trial.case, trial.plan
         if any(check.failed and check.fast for check in checks):  # auto would leave it when small
             plan = replace(plan, settings=replace(plan.settings, kernels="fast"))
         shapes = ", ".join(str(list(shape)) for shape in case.shapes)
         for small in _smaller_cases(case, fixed_attrs):
-            yield _Trial(small, plan, trial.notes or (f"shrunk from {shapes}",))
+            yield _DrawnCase(small, plan, trial.notes or (f"shrunk from {shapes}",))
 
     cases = drawn_cases(samples, count, plan.settings.seed, fixed_attrs)
-    trials = (_Trial(case, plan) for case in cases)
-    for _, checks in swept(trials, _Trial.checks, _any_failed, smaller):
+    trials = (_DrawnCase(case, plan) for case in cases)
+    for _, checks in swept(trials, _DrawnCase.checks, _any_failed, smaller):
         yield checks
 
 

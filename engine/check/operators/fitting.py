@@ -67,7 +67,7 @@ def fit(
     a time, and builds on a change only if the shape rule then refuses at a new place.
     """
     shapes = list(guess or resized(case.shapes, _changed_sizes(case.shapes, given)))
-    start = _Trial(tuple(given.get(k, shape) for k, shape in enumerate(shapes)), case.attrs)
+    start = _Candidate(tuple(given.get(k, shape) for k, shape in enumerate(shapes)), case.attrs)
     queue, networks = deque([iter([start])]), dict[str, Network]()
     refusals: dict[object, str] = {}
     for trial in itertools.islice(_drained(queue), _MAX_TRIALS):
@@ -88,12 +88,12 @@ def fit(
 
 
 @dataclass(frozen=True)
-class _Trial:
+class _Candidate:
     shapes: tuple[Shape, ...]
     attrs: Mapping[str, Any]
 
 
-class _Refusal(InputError):
+class _OpRefusal(InputError):
     """By the op at `position`, which tells the parts of a composite apart."""
 
     def __init__(self, position: int, problem: str) -> None:
@@ -104,12 +104,12 @@ class _Refusal(InputError):
 def _raised_at(error: Exception) -> object:
     """Which of the conditions in the shape rules was not met."""
     frames = traceback.walk_tb((error.__cause__ or error).__traceback__)
-    position = error.position if isinstance(error, _Refusal) else None
+    position = error.position if isinstance(error, _OpRefusal) else None
     return position, *((frame.f_code, line) for frame, line in frames)
 
 
 def _accepted(
-    case: Case, trial: _Trial, networks: dict[str, Network]
+    case: Case, trial: _Candidate, networks: dict[str, Network]
 ) -> tuple[dict[str, Spec], dict[str, range]]:
     """Every spec, inputs first, and the legal ids. `networks` keeps one for each set of attrs."""
     bare = [
@@ -128,7 +128,7 @@ def _accepted(
         try:
             specs |= infer_op(op, specs)
         except InputError as error:
-            raise _Refusal(position, f"{op}: {error}") from error
+            raise _OpRefusal(position, f"{op}: {error}") from error
     legal = dict(pair for op in ops for pair in legal_ids(op, specs))
     for name, ids in legal.items():
         require(ids or not specs[name].size, f"there is nothing for {name} to point at")
@@ -181,20 +181,20 @@ def _changed_sizes(old: Sequence[Shape], given: Mapping[int, Shape]) -> dict[int
     return {before: after for before, after in itertools.chain(*pairs) if before > 1}
 
 
-def _drained(queue: deque[Iterator[_Trial]]) -> Iterator[_Trial]:
+def _drained(queue: deque[Iterator[_Candidate]]) -> Iterator[_Candidate]:
     while queue:
         yield from queue.popleft()
 
 
 def _changes(
-    case: Case, trial: _Trial, given: Mapping[int, Shape], fixed_attrs: Collection[str]
-) -> Iterator[_Trial]:
+    case: Case, trial: _Candidate, given: Mapping[int, Shape], fixed_attrs: Collection[str]
+) -> Iterator[_Candidate]:
     """The trials one change away, the likeliest first."""
     free = [k for k in range(len(trial.shapes)) if k not in given]
     runs = [run for shape in given.values() for run in _runs(shape)]
     sizes = _likely_sizes(case, trial, given)
 
-    def changed(new: Mapping[int, Shape]) -> _Trial:
+    def changed(new: Mapping[int, Shape]) -> _Candidate:
         return replace(trial, shapes=tuple(new.get(k, old) for k, old in enumerate(trial.shapes)))
 
     alike = [[k for k in free if trial.shapes[k] == trial.shapes[first]] for first in free]
@@ -219,7 +219,7 @@ def _runs(shape: Shape) -> Iterator[Shape]:
         yield from (shape[start : start + length] for start in range(len(shape) - length + 1))
 
 
-def _likely_sizes(case: Case, trial: _Trial, given: Mapping[int, Shape]) -> list[int]:
+def _likely_sizes(case: Case, trial: _Candidate, given: Mapping[int, Shape]) -> list[int]:
     """Given sizes and their products, what they imply by the sample's ratios, then small ones."""
     settings = [abs(n) for value in trial.attrs.values() for n in _whole_numbers(value) if n]
     products = [math.prod(run) for shape in given.values() for run in _runs(shape)]

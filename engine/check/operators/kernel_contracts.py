@@ -42,12 +42,12 @@ class OpContracts(Contracts[OpPair]):
 
     def terms(self) -> Terms:
         pair, inputs = self.pair, self.inputs
-        forward = _Kernel(pair.call(inputs), dict(zip(pair.names, inputs)))
+        forward = _KernelContracts(pair.call(inputs), dict(zip(pair.names, inputs)))
         yield from forward.terms(self.plain.call(inputs))
         if pair.wrt:
             dys = {name + GRAD: dy for name, dy in zip(pair.outputs, self.dys)}
             values = {**forward.values, **dict(zip(pair.op.writes, forward.results)), **dys}
-            backward = _Kernel(pair.call(inputs, pair.wrt), values)
+            backward = _KernelContracts(pair.call(inputs, pair.wrt), values)
             yield from backward.terms(self.plain.call(inputs, pair.wrt))
             yield from super().terms()
 
@@ -58,7 +58,7 @@ class OpContracts(Contracts[OpPair]):
             return f"when only some gradients are wanted, {error.cause}"
 
 
-class _Kernel:
+class _KernelContracts:
     """What a forward and a backward kernel both owe."""
 
     def __init__(self, call: Call, values: Values) -> None:

@@ -20,7 +20,7 @@ from ...graph.network import Network
 from ...graph.op import Op
 from ...runtime.call import ResultError
 from ...runtime.runner import Settings
-from ..findings import Check, Evidence
+from ..findings import Check, Reproducer
 from ..numeric.method import check_arrays
 from ..options import Options
 from ..pair import results_of
@@ -104,14 +104,14 @@ def malformed_report(error: ResultError, pair: OpPair | NetPair) -> Report:
     return Report.of([InputReport(name, spec.shape, spec.dtype.name, Verdict.FAIL, reason)])
 
 
-def evidence(network: Network, specs: Mapping[str, Spec], values: Values) -> Evidence:
+def evidence(network: Network, specs: Mapping[str, Spec], values: Values) -> Reproducer:
     """`network` with just the shapes declared, and a copy of the values on the host."""
     variables = {
         name: Variable(specs[name].shape, dtype=specs[name].dtype.name, offsets=specs[name].offsets)  # type: ignore[arg-type]
         for name in values
     }
     copies = {name: to_host(value).copy() for name, value in values.items()}
-    return Evidence(replace(network, variables=variables, imported=False), copies)
+    return Reproducer(replace(network, variables=variables, imported=False), copies)
 
 
 @contextmanager
@@ -138,7 +138,7 @@ def _report(pair: OpPair, plain: OpPair | None, inputs: Sequence[Array], plan: P
     return Report(Verdict.SKIPPED, (), "no gradient").under(contracts)
 
 
-def _op_evidence(pair: OpPair, inputs: Sequence[Array]) -> Evidence:
+def _op_evidence(pair: OpPair, inputs: Sequence[Array]) -> Reproducer:
     frozen = tuple(name for k, name in enumerate(pair.names) if k not in pair.wrt)
     network = Network(pair.op.type, {}, NetOp([pair.op]).seal(), no_grad=frozen)
     return evidence(network, pair.specs, dict(zip(pair.names, inputs)))

@@ -56,7 +56,7 @@ class Manner:
 
 
 @dataclass(frozen=True)
-class Run:
+class ReplayResult:
     outputs: Sequence[Array]
     gradients: Sequence[Array] = ()
     """One for each wanted input."""
@@ -76,7 +76,9 @@ class Replay(ABC):
     """The contracts on memory that its kernels were seen to break, once it has run."""
 
     @abstractmethod
-    def run(self, inputs: Sequence[Array], dys: Sequence[Array] | None, manner: Manner) -> Run:
+    def run(
+        self, inputs: Sequence[Array], dys: Sequence[Array] | None, manner: Manner
+    ) -> ReplayResult:
         """The recorded forward and, with `dys`, the recorded backward."""
 
     @abstractmethod

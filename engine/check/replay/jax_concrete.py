@@ -12,7 +12,7 @@ import numpy as np
 from ..frameworks.plain import Tensor
 from .jax_interpreter import is_inexact
 
-Function = Callable[..., list[Tensor]]
+JaxFunction = Callable[..., list[Tensor]]
 _NEEDS_VALUES = (
     jax.errors.ConcretizationTypeError,
     jax.errors.TracerArrayConversionError,
@@ -22,7 +22,7 @@ _NEEDS_VALUES = (
 
 
 def call_of(
-    taped: Function, original: Function, xs: list[Tensor], avals: Sequence[Any]
+    taped: JaxFunction, original: JaxFunction, xs: list[Tensor], avals: Sequence[Any]
 ) -> list[Tensor]:
     """What NumPy computed is on the tape as a constant, so such a tape is of no use."""
     with suppress(Exception):  # if it is for another reason, the forward is still of use
@@ -33,7 +33,7 @@ def call_of(
     return taped(*xs)
 
 
-def _by_callbacks(function: Function, xs: list[Tensor], avals: Sequence[Any]) -> list[Tensor]:
+def _by_callbacks(function: JaxFunction, xs: list[Tensor], avals: Sequence[Any]) -> list[Tensor]:
     def called(host: Callable[..., Any], typed: Sequence[Any], *args: Any) -> list[Tensor]:
         shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in typed]
 
@@ -53,7 +53,7 @@ def _by_callbacks(function: Function, xs: list[Tensor], avals: Sequence[Any]) ->
     return list(custom(*map(jnp.asarray, xs)))
 
 
-def _linearized(function: Function, xs: Sequence[Tensor]) -> Any:
+def _linearized(function: JaxFunction, xs: Sequence[Tensor]) -> Any:
     def of_floats(*floats: Tensor) -> tuple[list[Tensor], list[Tensor]]:
         each = iter(floats)
         ys = function(*(next(each) if is_inexact(x) else x for x in xs))
@@ -62,7 +62,7 @@ def _linearized(function: Function, xs: Sequence[Tensor]) -> Any:
     return jax.vjp(of_floats, *filter(is_inexact, xs), has_aux=True)
 
 
-def _pulled(function: Function, xs: Sequence[Tensor], dys: list[Tensor]) -> list[Tensor]:
+def _pulled(function: JaxFunction, xs: Sequence[Tensor], dys: list[Tensor]) -> list[Tensor]:
     return list(_linearized(function, xs)[1](dys))
 
 

@@ -71,13 +71,13 @@ class Interpreter:
         return bound(equation, *operands)
 
     def scan(self, equation: Any, operands: list[Tensor]) -> Sequence[Tensor]:
-        params, (fixed, carried) = equation.params, scan_counts(equation)
+        params, (fixed, carry_count) = equation.params, scan_counts(equation)
 
         def step(carry: list[Tensor], rows: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
             results = self(params["jaxpr"], *operands[:fixed], *carry, *rows)
-            return results[:carried], results[carried:]
+            return results[:carry_count], results[carry_count:]
 
-        start, rows = operands[fixed : fixed + carried], operands[fixed + carried :]
+        start, rows = operands[fixed : fixed + carry_count], operands[fixed + carry_count :]
         if self._prolonged > 1 and iterates(equation):
             with self._prolonging() as factor:
                 return _repeated(factor * params["length"], lambda x: step(x, [])[0], start)
@@ -208,16 +208,16 @@ def scan_counts(equation: Any) -> tuple[int, int]:
         ranks = [[getattr(x.aval, "ndim", 0) for x in side] for side in (outside, inside)]
         return sum(a == b for a, b in zip(*ranks))
 
-    carried = whole(equation.outvars, body.outvars)
-    return whole(equation.invars, body.invars) - carried, carried
+    carry_count = whole(equation.outvars, body.outvars)
+    return whole(equation.invars, body.invars) - carry_count, carry_count
 
 
 def iterates(equation: Any) -> bool:
     """Whether it is a loop that takes no rows and gives none, as a solver's is."""
     if equation.primitive.name != "scan":
         return bool(equation.primitive.name == "while")
-    fixed, carried = scan_counts(equation)
-    return (fixed + carried, carried) == (len(equation.invars), len(equation.outvars))
+    fixed, carry_count = scan_counts(equation)
+    return (fixed + carry_count, carry_count) == (len(equation.invars), len(equation.outvars))
 
 
 def is_foreign(primitive: Any) -> bool:

@@ -14,9 +14,9 @@ from jax.extend import core
 from ....kernels.arrays import Array
 from ....kernels.errors import is_ours
 from .. import patching
-from ..frameworks.plain import Call, Tensor
+from ..frameworks.plain import FlatFunction, Tensor
 from ..precision import DOUBLE, Precision
-from .base import Manner, Opaque, Replay, Run, Trace, Unreplayable, place, rounded_among
+from .base import Manner, Opaque, Replay, ReplayResult, Trace, Unreplayable, place, rounded_among
 
 _IDENTITIES = "stop_gradient", "reduce_precision", "sharding_constraint", "device_put", "reshard"
 _LOOPS = "scan", "while", "cond"
@@ -24,13 +24,18 @@ _CALLS = "jit", "pjit", "closed_call", "custom_jvp_call", "custom_vjp_call", "ch
 
 
 @dataclass(frozen=True)
-class _Manner(Manner):
+class _JaxManner(Manner):
     narrow_constants: Sequence[float] = ()
 
 
 class JaxprReplay(Replay):
     def __init__(
-        self, call: Call, trace: Trace, tensors: list[Tensor], wrt: Sequence[int], dys: list[Tensor]
+        self,
+        call: FlatFunction,
+        trace: Trace,
+        tensors: list[Tensor],
+        wrt: Sequence[int],
+        dys: list[Tensor],
     ) -> None:
         def placed(moving: Sequence[Tensor]) -> list[Tensor]:
             given = dict(zip(wrt, moving))
@@ -55,10 +60,14 @@ class JaxprReplay(Replay):
         self.narrow_ops = list(self._labels)
         self._compiled = cache(self._compile)
 
-    def run(self, inputs: Sequence[Array], dys: Sequence[Array] | None, manner: Manner) -> Run:
+    def run(
+        self, inputs: Sequence[Array], dys: Sequence[Array] | None, manner: Manner
+    ) -> ReplayResult:
         is_for_gradients = manner.rounds or manner.nudge  # each program takes long to compile
         outputs = [] if is_for_gradients else self._called("forward", manner, *inputs)
-        return Run(outputs, () if dys is None else self._called("backward", manner, *inputs, *dys))
+        return ReplayResult(
+            outputs, () if dys is None else self._called("backward", manner, *inputs, *dys)
+        )
 
     def derivative(
         self, inputs: Sequence[Array], dys: Sequence[Array], manner: Manner
@@ -74,7 +83,7 @@ class JaxprReplay(Replay):
                 raise Unreplayable(f"its {what} cannot run in float64 on the host") from error
 
     def _compile(self, what: str, given: Manner) -> Callable[..., list[Tensor]]:
-        manner = _Manner(**vars(given), narrow_constants=self.narrow_constants)
+        manner = _JaxManner(**vars(given), narrow_constants=self.narrow_constants)
         forward, count = partial(_evaluated, manner, self._forward), len(self._forward.in_avals)
 
         def derivative(*arrays: Tensor) -> list[Tensor]:
@@ -108,7 +117,7 @@ class JaxprReplay(Replay):
         self.narrow_constants = sorted({*self.narrow_constants}.union(*map(_rounded_in, constants)))
 
 
-def _evaluated(manner: _Manner, closed: Any, *arguments: Tensor) -> list[Tensor]:
+def _evaluated(manner: _JaxManner, closed: Any, *arguments: Tensor) -> list[Tensor]:
     jaxpr, constants = _parts(closed)
     values = dict(zip(jaxpr.constvars, (_constant(manner, x) for x in constants)))
     values |= zip(jaxpr.invars, arguments)
@@ -127,7 +136,7 @@ def _evaluated(manner: _Manner, closed: Any, *arguments: Tensor) -> list[Tensor]
     return list(map(read, jaxpr.outvars))
 
 
-def _applied(manner: _Manner, equation: Any, operands: list[Tensor]) -> list[Tensor]:
+def _applied(manner: _JaxManner, equation: Any, operands: list[Tensor]) -> list[Tensor]:
     primitive, parameters = equation.primitive, equation.params
     if primitive.name in _IDENTITIES:
         return operands
@@ -153,7 +162,7 @@ def _applied(manner: _Manner, equation: Any, operands: list[Tensor]) -> list[Ten
     return list(map(_widened, results if primitive.multiple_results else [results]))
 
 
-def _constant(manner: _Manner, value: Any) -> Any:
+def _constant(manner: _JaxManner, value: Any) -> Any:
     if not _is_float(value.dtype):
         return jnp.asarray(value)
     wide = np.asarray(value).astype(np.float64)

@@ -22,35 +22,35 @@ from .jax_interpreter import as_written, inner, jaxprs_among, parts
 
 
 @dataclass(frozen=True, eq=False)
-class Slot:
+class TapeSlot:
     aval: Any
 
 
-Values = dict[Slot, Tensor]
+SlotValues = dict[TapeSlot, Tensor]
 
 
 @dataclass(frozen=True)
-class _Entry:
-    call: Callable[[Values, list[Tensor]], Sequence[Tensor]]
+class _Equation:
+    call: Callable[[SlotValues, list[Tensor]], Sequence[Tensor]]
     operands: list[Any]
     """Slots, and numbers as they were."""
-    results: list[Slot]
+    results: list[TapeSlot]
     source: Any
-    closure: Sequence[Slot]
+    closure: Sequence[TapeSlot]
 
 
-class Tape(core.Trace):  # type: ignore[misc]
-    def __init__(self, outer: "Tape | None" = None) -> None:
+class JaxTape(core.Trace):  # type: ignore[misc]
+    def __init__(self, outer: "JaxTape | None" = None) -> None:
         super().__init__()
         self.parent_trace = core.trace_ctx.trace
         self.requires_low = self.parent_trace.requires_low
-        self.inputs: list[Slot] = []
+        self.inputs: list[TapeSlot] = []
         self.outputs: list[Any] = []
-        self.captured: Values = {}
+        self.captured: SlotValues = {}
         """What it read, and neither was given nor made. An outer tape holds an inner one's."""
         self.elements = 0
-        self._outer, self._entries, self._closure = outer, list[_Entry](), list[Slot]()
-        self._slots: dict[int, tuple[Slot, Tensor]] = {}
+        self._outer, self._entries, self._closure = outer, list[_Equation](), list[TapeSlot]()
+        self._slots: dict[int, tuple[TapeSlot, Tensor]] = {}
         self._scopes = len(source_info_util.current_name_stack())
 
     def record(
@@ -65,12 +65,12 @@ class Tape(core.Trace):  # type: ignore[misc]
         finally:
             self._slots.clear()
 
-    def replay(self, closure: Values, *inputs: Tensor) -> list[Tensor]:
+    def replay(self, closure: SlotValues, *inputs: Tensor) -> list[Tensor]:
         """Only what the outputs need. A slot with no value is a tangent that a rule was given."""
         values = closure | dict(zip(self.inputs, inputs))
 
         def read(x: Any) -> Tensor:
-            if not isinstance(x, Slot):
+            if not isinstance(x, TapeSlot):
                 return x
             return values[x] if x in values else jax.custom_derivatives.zero_from_primal(x.aval)
 
@@ -98,7 +98,7 @@ class Tape(core.Trace):  # type: ignore[misc]
         return self._call("process_shard_map", primitive, body, operands, params)
 
     def process_call(self, primitive: Any, body: Any, operands: Any, params: Any, /) -> Any:
-        runs = list[tuple[Tape, Any]]()
+        runs = list[tuple[JaxTape, Any]]()
         results = self.parent_trace.process_call(
             primitive, self._taping(body, runs), operands, params
         )
@@ -119,12 +119,12 @@ class Tape(core.Trace):  # type: ignore[misc]
     # Operations that hold Python functions
 
     def _call(self, method: str, primitive: Any, body: Any, operands: Any, params: Any) -> Any:
-        runs = list[tuple[Tape, Any]]()
+        runs = list[tuple[JaxTape, Any]]()
         process = getattr(self.parent_trace, method)
         results = process(primitive, self._taping(body, runs), operands, **params)
         tape, form = runs[0]
 
-        def call(values: Values, xs: list[Tensor]) -> list[Tensor]:
+        def call(values: SlotValues, xs: list[Tensor]) -> list[Tensor]:
             again = _like(body, lambda *xs: _filled(form, tape.replay(values, *xs)))
             with core.take_current_trace() as trace:
                 return list(getattr(trace, method)(primitive, again, xs, **params))
@@ -135,7 +135,7 @@ class Tape(core.Trace):  # type: ignore[misc]
     def _custom(self, method: str, primitive: Any, *rest: Any, **params: Any) -> Any:
         """Its forward is what gave the script its results: the function, or else its rule."""
         function, rule, *backward, operands = rest
-        plain, ruled = list[tuple[Tape, Any]](), list[tuple[Tape, Any]]()
+        plain, ruled = list[tuple[JaxTape, Any]](), list[tuple[JaxTape, Any]]()
         taping = self._taping(function, plain), self._taping(rule, ruled)
         results = getattr(self.parent_trace, method)(
             primitive, *taping, *backward, operands, **params
@@ -158,18 +158,18 @@ class Tape(core.Trace):  # type: ignore[misc]
                     getattr(trace, method)(primitive, function, rule, *backward, xs, **params)
                 )
 
-        def call(values: Values, xs: list[Tensor]) -> list[Tensor]:
+        def call(values: SlotValues, xs: list[Tensor]) -> list[Tensor]:
             forward = _like(function, partial(tape.replay, values)) if is_whole else function
             return call_of(partial(process, forward), partial(process, function), xs, avals)
 
         self._note(call, operands, results, tape)
         return results
 
-    def _taping(self, function: Any, runs: list[tuple["Tape", Any]]) -> Any:
+    def _taping(self, function: Any, runs: list[tuple["JaxTape", Any]]) -> Any:
         def taped(call: Callable[..., Any], /, *args: Any) -> Any:
             if runs:  # a rule that JAX has kept, for a later transformation
                 return call(*args)
-            tape, args = Tape(self), _distinct(args)
+            tape, args = JaxTape(self), _distinct(args)
             arrays = [x for x in args if not isinstance(x, bool)]  # which say what is perturbed
             results = tape.record(lambda: call(*args), arrays, list)
             runs.append((tape, _filled(results, [None] * len(results))))
@@ -177,17 +177,17 @@ class Tape(core.Trace):  # type: ignore[misc]
 
         return around(function, taped)
 
-    def _note(self, call: Any, operands: Any, results: Any, tape: "Tape | None" = None) -> None:
+    def _note(self, call: Any, operands: Any, results: Any, tape: "JaxTape | None" = None) -> None:
         """A result that is known already has been passed through, and stays what it was."""
         source = source_info_util.current()
         source = source.replace(name_stack=source.name_stack[self._scopes :])
         known, closure = list(map(self._known, operands)), tape._closure if tape else ()
-        made = [Slot(None) if id(y) in self._slots else self._new(y) for y in results]
-        self._entries.append(_Entry(call, known, made, source, closure))
+        made = [TapeSlot(None) if id(y) in self._slots else self._new(y) for y in results]
+        self._entries.append(_Equation(call, known, made, source, closure))
         self.elements += sum(map(_size, results)) + (tape.elements if tape else 0)
 
-    def _new(self, value: Tensor) -> Slot:
-        slot = Slot(core.typeof(value) if _is_jax(value) else None)
+    def _new(self, value: Tensor) -> TapeSlot:
+        slot = TapeSlot(core.typeof(value) if _is_jax(value) else None)
         if slot.aval is not None:
             self._slots[id(value)] = slot, value
         return slot
@@ -200,15 +200,15 @@ class Tape(core.Trace):  # type: ignore[misc]
         if self._outer:
             self._closure.append(slot := self._outer._known(value))
             return slot
-        slot = Slot(core.typeof(value))
+        slot = TapeSlot(core.typeof(value))
         self._slots[id(value)] = slot, value
         self.captured[slot] = value if _is_jax(value) else np.array(value)
         return slot
 
-    def _needed(self) -> list[_Entry]:
-        needed, entries = {x for x in self.outputs if isinstance(x, Slot)}, []
+    def _needed(self) -> list[_Equation]:
+        needed, entries = {x for x in self.outputs if isinstance(x, TapeSlot)}, []
         for entry in reversed(self._entries):
-            slots = [x for x in entry.operands if isinstance(x, Slot)]
+            slots = [x for x in entry.operands if isinstance(x, TapeSlot)]
             may_write = any(not isinstance(x.aval, core.ShapedArray) for x in slots)
             if may_write or not needed.isdisjoint(entry.results):
                 needed.update(slots, entry.closure)

@@ -51,7 +51,7 @@ class Compiler:
     """By their code. Outside `jit` each step has a record of its own, and most are alike."""
 
 
-class Program(Interpreter):
+class JaxProgram(Interpreter):
     def __init__(
         self, closed: Any, compiler: Compiler, is_wide: bool = True, prolonged: int = 1
     ) -> None:

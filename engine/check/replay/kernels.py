@@ -12,7 +12,7 @@ from ..frameworks.versions import can_interpret
 from ..patching import once_imported
 
 
-class _State(threading.local):
+class _LaunchState(threading.local):
     def __init__(self) -> None:
         self.on_launch: Callable[[Any, Callable[[], Any]], Any] | None = None
         """Takes a launch, and what carries it out."""
@@ -26,7 +26,7 @@ class _State(threading.local):
         self.chosen: dict[str, str] = {}
 
 
-state = _State()
+state = _LaunchState()
 listeners: list[Callable[[Any, Callable[[], Any]], Any]] = []
 """As `on_launch`, on every thread that has none."""
 

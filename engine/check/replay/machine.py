@@ -16,14 +16,14 @@ from ..frameworks.layout import extent, may_overlap
 from ..frameworks.plain import Tensor
 from ..precision import DOUBLE, Precision
 from .base import Manner, Uninterpretable, Unreplayable, place
-from .tape import Buffer, Entry, Given, Kernel, Op, StopGradient, View, views_of
-from .triton.memory import UNWRITTEN, UNWRITTEN_INDEX, Operand, Storage
+from .tape import AtenOp, Buffer, Given, KernelLaunch, StopGradient, TapeEntry, View, views_of
+from .triton.memory import UNWRITTEN, UNWRITTEN_INDEX, Storage, TensorArgument
 
 
 class Machine:
     """One replay: a flat tensor for each buffer, and for a derivative another for its adjoint."""
 
-    def __init__(self, entries: Iterable[Entry], manner: Manner) -> None:
+    def __init__(self, entries: Iterable[TapeEntry], manner: Manner) -> None:
         """`entries` are all that it may be asked to run."""
         self.manner = manner
         self.pulls: list[Callable[[], None]] | None = None
@@ -40,7 +40,7 @@ class Machine:
         self._adjoints: dict[Buffer, Tensor] = {}
         self._rewritten = _rewritten(entries)
 
-    def run(self, entries: Sequence[Entry], kept: Iterable[View] = ()) -> None:
+    def run(self, entries: Sequence[TapeEntry], kept: Iterable[View] = ()) -> None:
         """A buffer is freed after its last entry, unless it is `kept`."""
         last_use: dict[Buffer, object] = {x.buffer: e for e in entries for x in views_of(e)}
         last_use |= dict.fromkeys(view.buffer for view in kept)
@@ -50,14 +50,14 @@ class Machine:
                 if last_use[view.buffer] is entry:
                     self._memory.pop(view.buffer, None)
 
-    def run_entry(self, entry: Entry) -> None:
-        if isinstance(entry, Op):
+    def run_entry(self, entry: TapeEntry) -> None:
+        if isinstance(entry, AtenOp):
             with in_float64(entry):
                 self._run_op(entry)
         elif isinstance(entry, Given):
             self.write(entry.target, entry.values)
             self.on_pull(partial(self.taken, entry.target), entry.target)
-        elif isinstance(entry, Kernel):
+        elif isinstance(entry, KernelLaunch):
             self._run_kernel(entry)
 
     def pull_back(self) -> None:
@@ -115,14 +115,16 @@ class Machine:
         assert buffer.initial is not None
         return buffer.initial.to(widened(buffer.dtype), copy=True)
 
-    def results(self, op: Op, function: Callable[..., Any], args: Any, kwargs: Any) -> list[Any]:
+    def results(
+        self, op: AtenOp, function: Callable[..., Any], args: Any, kwargs: Any
+    ) -> list[Any]:
         returned: list[Any] = tree_leaves(function(*args, **kwargs))
         return returned
 
     def is_kept(self, decision: Tensor) -> bool:
         return self.manner.keeps_decisions
 
-    def on_answer(self, op: Op, answer: object) -> None:
+    def on_answer(self, op: AtenOp, answer: object) -> None:
         """Python asked the op for a value, and may have branched on it."""
 
     def _flat(self, buffer: Buffer) -> Tensor:
@@ -142,7 +144,7 @@ class Machine:
         is_stopped = view.stop in self.stops
         return self.pulls is not None and view.buffer in self.moving and not is_stopped
 
-    def _run_op(self, op: Op) -> None:
+    def _run_op(self, op: AtenOp) -> None:
         is_narrow = bool(self.manner.rounds) and label_of(op) in self.manner.rounds
         sources: list[tuple[View, Tensor]] = []
         changed: dict[View, Tensor] = {}
@@ -202,13 +204,13 @@ class Machine:
                 if adjoint is not None:
                     self.accumulate(view, adjoint.to_dense())
 
-    def _run_kernel(self, entry: Kernel) -> None:
+    def _run_kernel(self, entry: KernelLaunch) -> None:
         from .triton.arithmetic import Arithmetic
 
         storages: dict[Buffer, Storage] = {}
         flowing = {view.buffer for view in entry.reads if view.stop not in self.stops}
 
-        def operand(name: str, view: View) -> Operand:
+        def operand(name: str, view: View) -> TensorArgument:
             buffer, adjoint = view.buffer, None
             if self.pulls is not None:
                 is_open = buffer in flowing or buffer not in self.moving
@@ -216,7 +218,9 @@ class Machine:
             storage = Storage(self._flat(buffer).numpy(), adjoint, self._moves(view))
             size = extent(view.shape, view.strides) if all(view.shape) else 0
             dtype = str(buffer.dtype).removeprefix("torch.")
-            return Operand(name, storages.setdefault(buffer, storage), view.offset, size, dtype)
+            return TensorArgument(
+                name, storages.setdefault(buffer, storage), view.offset, size, dtype
+            )
 
         arithmetic = Arithmetic(self.manner.rounds, self.pulls is not None)
         arithmetic.narrow_ops = self.narrow_ops
@@ -235,13 +239,13 @@ class Machine:
 
 
 @contextmanager
-def in_float64(what: Op | str) -> Iterator[None]:
+def in_float64(what: AtenOp | str) -> Iterator[None]:
     try:
         yield
     except (Unreplayable, MemoryError):
         raise
     except Exception as error:
-        if isinstance(what, Op):
+        if isinstance(what, AtenOp):
             what = f"{what.overload.overloadpacket.__name__} near {place(*what.line)}"
         raise Unreplayable(f"{what} cannot run in float64 on the host") from error
 
@@ -252,9 +256,9 @@ def widened(value: Any) -> Any:
     return torch.device("cpu") if isinstance(value, torch.device) else value
 
 
-def label_of(entry: Entry) -> str:
+def label_of(entry: TapeEntry) -> str:
     """Of an op that rounds, and else empty."""
-    if not (isinstance(entry, Op) and entry.results and (view := entry.results[0])):
+    if not (isinstance(entry, AtenOp) and entry.results and (view := entry.results[0])):
         return ""
     if not view.buffer.dtype.is_floating_point or view.buffer.dtype == torch.float64:
         return ""
@@ -269,12 +273,14 @@ def precision_of(dtype: Any) -> Precision:
     return Precision(str(dtype).removeprefix("torch."), limits.eps, limits.tiny)
 
 
-def _rewritten(entries: Iterable[Entry]) -> set[Buffer]:
+def _rewritten(entries: Iterable[TapeEntry]) -> set[Buffer]:
     """The buffers whose values may change after they have been read."""
     writes = Counter[Buffer]()
     for entry in entries:
-        is_in_place = isinstance(entry, Kernel) or (isinstance(entry, Op) and bool(entry.mutated))
-        for view in entry.reads if isinstance(entry, Kernel) else entry.writes:
+        is_in_place = isinstance(entry, KernelLaunch) or (
+            isinstance(entry, AtenOp) and bool(entry.mutated)
+        )
+        for view in entry.reads if isinstance(entry, KernelLaunch) else entry.writes:
             writes[view.buffer] += 1 + is_in_place + (view.buffer.initial is not None)
     return {buffer for buffer, count in writes.items() if count > 1}
 
@@ -286,7 +292,7 @@ def _is_laid_out_as(view: View, tensor: Tensor) -> bool:
 
 
 def _callable(
-    op: Op, is_narrow: bool
+    op: AtenOp, is_narrow: bool
 ) -> tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]:
     """Without `out=`, which has no derivative, and with no type left to a default."""
     schema, args, kwargs = op.overload._schema, list(op.args), dict(op.kwargs)

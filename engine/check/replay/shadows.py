@@ -12,7 +12,7 @@ from ..frameworks.plain import Tensor
 from .base import Unreplayable
 from .tape import Buffer, View
 
-Key = tuple[int, Any]
+StorageKey = tuple[int, Any]
 """A storage's address, and the type that it is read as."""
 
 
@@ -21,9 +21,9 @@ class Shadows:
         self.elements = 0
         """Of all the buffers that there have been."""
         self.known: dict[Buffer, Tensor] = {}
-        self._buffers: dict[Key, tuple[Buffer, StorageWeakRef]] = {}
+        self._buffers: dict[StorageKey, tuple[Buffer, StorageWeakRef]] = {}
         """A weak reference keeps the address from being used again."""
-        self._keys: dict[Buffer, Key] = {}
+        self._keys: dict[Buffer, StorageKey] = {}
         self._shared: set[Buffer] = set()
         """Those whose shadows others hold, and must be copied before they are changed."""
 
@@ -86,7 +86,7 @@ def is_dense(tensor: Tensor) -> bool:
     return tensor.layout == torch.strided and not (is_wrapper or is_odd)
 
 
-def key_of(tensor: Tensor) -> Key:
+def key_of(tensor: Tensor) -> StorageKey:
     if not is_dense(tensor):
         raise Unreplayable("it uses a tensor that is not dense and real")
     return torch._C._storage_address(tensor), tensor.dtype.to_real()

@@ -82,7 +82,7 @@ class View:
 
 
 @dataclass(frozen=True, eq=False)
-class Op:
+class AtenOp:
     overload: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -123,7 +123,7 @@ class Given:
 
 
 @dataclass(frozen=True, eq=False)
-class Kernel:
+class KernelLaunch:
     launch: Any
     """A Triton launch, with views for its tensors."""
     reads: list[View]
@@ -147,21 +147,21 @@ class Tap:
         return []
 
 
-Entry = Op | Given | Kernel | Tap
+TapeEntry = AtenOp | Given | KernelLaunch | Tap
 
 
-def views_of(entry: Entry) -> list[View]:
+def views_of(entry: TapeEntry) -> list[View]:
     return [*entry.reads, *entry.writes]
 
 
-def copying(source: View, target: View, line: Line) -> Op:
-    return Op(torch.ops.aten.clone.default, (source,), {}, [target], [], [None], line)
+def copying(source: View, target: View, line: Line) -> AtenOp:
+    return AtenOp(torch.ops.aten.clone.default, (source,), {}, [target], [], [None], line)
 
 
 @dataclass
 class Tape:
-    forward: list[Entry] = field(default_factory=list)
-    backward: list[Entry] = field(default_factory=list)
+    forward: list[TapeEntry] = field(default_factory=list)
+    backward: list[TapeEntry] = field(default_factory=list)
     inputs: list[View] = field(default_factory=list)
     outputs: list[View] = field(default_factory=list)
     dys: list[View] = field(default_factory=list)
@@ -170,7 +170,7 @@ class Tape:
     has_tf32: bool = False
 
     @property
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[TapeEntry]:
         return [*self.forward, *self.backward]
 
     @property

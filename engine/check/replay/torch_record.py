@@ -11,9 +11,9 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from ..frameworks.plain import Tensor
 from ..precision import BFLOAT16
 from . import kernels
-from .base import Opaque, Run, Trace, Unreplayable, place, users_line
+from .base import Opaque, ReplayResult, Trace, Unreplayable, place, users_line
 from .shadows import Shadows, flat_of
-from .tape import Buffer, Entry, Given, Kernel, Line, Op, Tape, View, copying
+from .tape import AtenOp, Buffer, Given, KernelLaunch, Line, Tape, TapeEntry, View, copying
 
 aten = torch.ops.aten
 MOST_ELEMENTS = 2**28
@@ -33,7 +33,7 @@ CHOOSERS = {
 """So are those that return indices beside their values."""
 
 
-class Writer:
+class TapeWriter:
     """Turns ops that have run into entries."""
 
     def __init__(self) -> None:
@@ -46,7 +46,7 @@ class Writer:
     def line(self) -> Line:
         return users_line(torch.__path__[0])
 
-    def add(self, entry: Entry) -> None:
+    def add(self, entry: TapeEntry) -> None:
         self.entries.append(entry)
 
     def choices(self, read: Sequence[View]) -> dict[View, Tensor]:
@@ -82,7 +82,7 @@ class Writer:
         if source := next((self._bits[x] for x in buffers if x in self._bits), None):
             self._bits |= {view.buffer: source for view in results if view}
         decisions, changed = [_decision(op, y) for y in returned], [views[id(x)] for x in mutated]
-        self.add(Op(op, given[0], given[1], results, changed, decisions, self.line(), choices))
+        self.add(AtenOp(op, given[0], given[1], results, changed, decisions, self.line(), choices))
 
     def enter_launch(self, launch: Any, given: Any) -> None:
         """A store may leave a value as it was, as zeros that are added to zeros do."""
@@ -99,7 +99,7 @@ class Writer:
         }
         aliases = {view.buffer for view in views} - {view.buffer for view in wholes}
         writes = [view for view in views if view.buffer not in untouched | aliases]
-        self.add(Kernel(given, views, writes, changes))
+        self.add(KernelLaunch(given, views, writes, changes))
 
     def _enter_draw(self, op: Any, args: Any, returned: list[Any], results: list[Any]) -> None:
         if op.overloadpacket is aten.native_dropout:
@@ -107,7 +107,7 @@ class Writer:
             scale = 1.0 if is_training is False else 1 / (1 - share) if share < 1 else 0.0
             self.add(Given(results[1], returned[1].to("cpu", copy=True)))
             masking, given = aten.native_dropout_backward.default, (x, results[1], scale)
-            self.add(Op(masking, given, {}, results[:1], [], [None], self.line()))
+            self.add(AtenOp(masking, given, {}, results[:1], [], [None], self.line()))
             return
         name = op.overloadpacket.__name__
         is_blind = name.endswith(("_", "_like")) or not any(isinstance(x, View) for x in args)
@@ -139,8 +139,8 @@ class Writer:
 
 def record(
     trace: Trace, tensors: list[Tensor], wrt: Sequence[int], dys: list[Tensor]
-) -> tuple[Tape, Run]:
-    recording, tape, outputs = _Recording(), Tape(), list[Any]()
+) -> tuple[Tape, ReplayResult]:
+    recording, tape, outputs = _RecordingMode(), Tape(), list[Any]()
     writer = recording.writer
     writer.entries, tape.inputs = tape.forward, [recording.read(tensors[k]) for k in wrt]
     tape.dys = list(map(recording.read, dys))
@@ -163,15 +163,15 @@ def record(
     tape.buffers, tape.has_tf32 = list(writer.shadows.known), writer.has_tf32
     for buffer in tape.constants:
         buffer.final = writer.shadows.known[buffer]
-    return tape, Run(outputs, [None if dx is None else _as_array(dx) for dx in gradients])
+    return tape, ReplayResult(outputs, [None if dx is None else _as_array(dx) for dx in gradients])
 
 
-class _Recording(TorchDispatchMode):  # type: ignore[misc]
+class _RecordingMode(TorchDispatchMode):  # type: ignore[misc]
     """Of one function, all of which must be seen."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.writer = Writer()
+        self.writer = TapeWriter()
         self.problem: Unreplayable | None = None
         """Kept for the end, since the user's code might catch it."""
 

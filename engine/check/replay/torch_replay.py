@@ -11,19 +11,19 @@ from torch.utils._pytree import tree_leaves
 from ....kernels.arrays import Array
 from ..frameworks.plain import Tensor
 from ..precision import DOUBLE, TF32
-from .base import FEW, Manner, Opaque, Replay, Run, Unreplayable, place, rounded_among
+from .base import FEW, Manner, Opaque, Replay, ReplayResult, Unreplayable, place, rounded_among
 from .machine import Machine, label_of, precision_of
-from .tape import Buffer, Entry, Kernel, Op, Tape, View, views_of
+from .tape import AtenOp, Buffer, KernelLaunch, Tape, TapeEntry, View, views_of
 
 
 class TapeReplay(Replay):
     def __init__(self, tape: Tape) -> None:
         self.tape = tape
-        ops = (entry for entry in tape.entries if isinstance(entry, Op))
+        ops = (entry for entry in tape.entries if isinstance(entry, AtenOp))
         self.has_decisions = any(
             op.choices or any(x is not None for x in op.decisions) for op in ops
         )
-        self.has_kernels = any(isinstance(entry, Kernel) for entry in tape.entries)
+        self.has_kernels = any(isinstance(entry, KernelLaunch) for entry in tape.entries)
         floats = (x.dtype for x in tape.buffers if x.dtype.is_floating_point)
         precisions = [*map(precision_of, floats), TF32 if tape.has_tf32 else DOUBLE]
         self.precision = max(precisions, key=lambda precision: precision.eps)
@@ -42,17 +42,21 @@ class TapeReplay(Replay):
             machine.run(self.tape.entries)
         return list(found)
 
-    def run(self, inputs: Sequence[Array], dys: Sequence[Array] | None, manner: Manner) -> Run:
+    def run(
+        self, inputs: Sequence[Array], dys: Sequence[Array] | None, manner: Manner
+    ) -> ReplayResult:
         tape, machine = self.tape, _FunctionMachine(self, manner, inputs, dys or ())
         ends = [*tape.outputs, *filter(None, tape.gradients)]
         later = () if dys is None else (x for entry in tape.backward for x in views_of(entry))
         machine.run(tape.forward, [*ends, *later])
         outputs = [machine.array(view) for view in tape.outputs]
         if dys is None:
-            return Run(outputs)
+            return ReplayResult(outputs)
         machine.run(tape.backward, ends)
         gradients = zip(tape.gradients, inputs)
-        return Run(outputs, [machine.array(dx) if dx else np.zeros(x.shape) for dx, x in gradients])
+        return ReplayResult(
+            outputs, [machine.array(dx) if dx else np.zeros(x.shape) for dx, x in gradients]
+        )
 
     def derivative(
         self, inputs: Sequence[Array], dys: Sequence[Array], manner: Manner
@@ -80,9 +84,9 @@ class _FunctionMachine(Machine):
         for view, array in [*zip(replay.tape.inputs, inputs), *zip(replay.tape.dys, dys)]:
             self.write(view, _tensor(array))
 
-    def run_entry(self, entry: Entry) -> None:
+    def run_entry(self, entry: TapeEntry) -> None:
         super().run_entry(entry)
-        if isinstance(entry, Kernel):
+        if isinstance(entry, KernelLaunch):
             replay = self.replay
             replay.breaches = {**self.breaches, **replay.breaches}
             replay.precision = max(replay.precision, self.precision, key=lambda p: p.eps)
@@ -97,7 +101,7 @@ class _FunctionMachine(Machine):
         given = flat.numpy(), precision_of(buffer.dtype), self.replay.narrow_constants
         return torch.from_numpy(self.manner.nudged(*given))
 
-    def on_answer(self, op: Op, answer: object) -> None:
+    def on_answer(self, op: AtenOp, answer: object) -> None:
         is_asked = not (self.manner.keeps_decisions or self.manner.rounds)
         if is_asked and self.replay.branches.setdefault(id(op), answer) != answer:
             raise Unreplayable("the code would take another branch")
@@ -110,7 +114,7 @@ def require_no_leak(tape: Tape, other: Tape) -> None:
     """
     for mine, theirs in zip(tape.entries, other.entries):
         if _numbers_in(mine) != _numbers_in(theirs):
-            near = f" near {place(*mine.line)}" if isinstance(mine, Op) else ""
+            near = f" near {place(*mine.line)}" if isinstance(mine, AtenOp) else ""
             raise Unreplayable(f"a value leaves its tensor, and comes back as a number{near}")
     for before, after in zip(tape.constants, other.constants):
         if _bytes_of(after.initial) not in map(_bytes_of, [before.initial, before.final]):
@@ -118,13 +122,13 @@ def require_no_leak(tape: Tape, other: Tape) -> None:
 
 
 def outline(tape: Tape) -> list[Any]:
-    return [x.overload if isinstance(x, Op) else type(x) for x in tape.entries]
+    return [x.overload if isinstance(x, AtenOp) else type(x) for x in tape.entries]
 
 
-def _numbers_in(entry: Entry) -> list[str]:
-    if isinstance(entry, Kernel):
+def _numbers_in(entry: TapeEntry) -> list[str]:
+    if isinstance(entry, KernelLaunch):
         return list(map(repr, entry.launch.found(float)))
-    given = tree_leaves([entry.args, entry.kwargs]) if isinstance(entry, Op) else []
+    given = tree_leaves([entry.args, entry.kwargs]) if isinstance(entry, AtenOp) else []
     return [repr(x) for x in given if isinstance(x, float)]
 
 

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from ..definitions import Definition
 
-Value = TypeVar("Value")
+Declared = TypeVar("Declared")
 
 
 @dataclass(frozen=True)
@@ -54,5 +54,5 @@ def _call_named(name: str, /, *args: object, **kwargs: object) -> object:
     return pkgutil.resolve_name(name)(*args, **kwargs)
 
 
-def _matching(values: Mapping[str, Value], definition: Definition) -> list[Value]:
+def _matching(values: Mapping[str, Declared], definition: Definition) -> list[Declared]:
     return [value for glob, value in values.items() if definition.matches([glob])]

@@ -11,6 +11,18 @@ from ....kernels.errors import InputError, require
 
 FORMAT = 1
 _COLLECTIONS: dict[str, Any] = {kind.__name__: kind for kind in (list, tuple, set, frozenset)}
+_STORED_NAMES = {
+    "AtenOp": "Op",
+    "BackwardPass": "Backward",
+    "EntryContext": "Scope",
+    "KernelLaunch": "Kernel",
+    "ModuleActivation": "Activation",
+    "Reproducer": "Evidence",
+    "SweepTrial": "Trial",
+    "WatchResults": "Results",
+    "WatchSettings": "Settings",
+}
+"""A class's name is part of the format, so one that is renamed keeps its old name in files."""
 
 
 class Encoder:
@@ -28,7 +40,7 @@ class Encoder:
 
     def encoded(self, value: Any) -> Any:
         if isinstance(value, Enum):
-            return ["enum", type(value).__name__, value.value]
+            return ["enum", _stored_name(type(value)), value.value]
         if value is None or isinstance(value, bool | int | float | str):
             return value
         if isinstance(value, complex):
@@ -43,7 +55,7 @@ class Encoder:
         if id(value) not in self._positions:  # it comes after all that it refers to
             members = {x.name: self.encoded(getattr(value, x.name)) for x in fields(value)}
             self._positions[id(value)] = len(self._objects), value
-            self._objects.append([type(value).__name__, members])
+            self._objects.append([_stored_name(type(value)), members])
         return ["object", self._positions[id(value)][0]]
 
 
@@ -77,6 +89,10 @@ class Decoder:
         return complex(*parts) if kind == "complex" else self._other(kind, *parts)
 
 
+def _stored_name(kind: type) -> str:
+    return _STORED_NAMES.get(kind.__name__, kind.__name__)
+
+
 def _classes_in(modules: Iterable[ModuleType]) -> dict[str, Any]:
     found = (x for module in modules for x in vars(module).values() if isinstance(x, type))
-    return {x.__name__: x for x in found if is_dataclass(x) or issubclass(x, Enum)}
+    return {_stored_name(x): x for x in found if is_dataclass(x) or issubclass(x, Enum)}

@@ -15,7 +15,7 @@ from ..report import Report, Verdict
 from .jax_differences import length
 from .jax_judge import Judge
 from .jax_programs import Programs, unreplayable
-from .jax_step import Axis, Function, Step
+from .jax_step import Axis, LossFunction, Step
 from .ledger import CHEAP, Judgement, Ledger
 
 
@@ -24,7 +24,7 @@ class Checks:
         self.steps: list[Step] = []
         self.solvers: set[Definition] = set()
         self._ledger, self._executables = ledger, dict[bytes, object]()
-        self._programs: dict[tuple[Function, tuple[Axis, ...]], Programs] = {}
+        self._programs: dict[tuple[LossFunction, tuple[Axis, ...]], Programs] = {}
         self._largest: dict[tuple[str, ...], list[float]] = {}
 
     def run(self) -> None:

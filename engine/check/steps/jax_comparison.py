@@ -17,7 +17,7 @@ from ....kernels.arrays import Array
 from ..functions.formula import FLOOR
 from ..reductions import ratio
 from ..replay.base import Unreplayable
-from ..replay.jax_wide import Program
+from ..replay.jax_wide import JaxProgram
 from . import jax_differences as differences
 from .jax_differences import Changes, Measure, Move, Probe, dot, length, noise_like, size_of
 from .jax_programs import Programs
@@ -265,7 +265,7 @@ class Comparison:
         return program.run(*self.inputs, *(move.get(j, np.zeros_like(x)) for j, x in xs), flags)
 
 
-def usable(program: Program | Unreplayable) -> Program:
+def usable(program: JaxProgram | Unreplayable) -> JaxProgram:
     if isinstance(program, Unreplayable):
         raise program
     return program

@@ -43,7 +43,7 @@ class Reach(NamedTuple):
         return cls._make([*(reduce(or_, each) for each in sets), max(decisions)])
 
 
-class Flow:
+class Dataflow:
     """It looks through `stop_gradient` and custom rules."""
 
     def from_first(self, count: int, closed: Any) -> Reach:
@@ -89,12 +89,14 @@ class Flow:
             joined if is_inexact(y.aval) and not is_stair else stepped for y in equation.outvars
         ]
 
-    def _looped(self, body: Any, operands: list[Reach], fixed: int, carried: int) -> list[Reach]:
-        carry = operands[fixed : fixed + carried]
+    def _looped(
+        self, body: Any, operands: list[Reach], fixed: int, carry_count: int
+    ) -> list[Reach]:
+        carry = operands[fixed : fixed + carry_count]
         while True:
-            results = self(body, [*operands[:fixed], *carry, *operands[fixed + carried :]])
+            results = self(body, [*operands[:fixed], *carry, *operands[fixed + carry_count :]])
             grown = [Reach.joined(pair) for pair in zip(carry, results)]
             grown = [x._replace(decisions=SEARCH * bool(x.stepped)) for x in grown]
             if grown == carry:
-                return [*carry, *results[carried:]]
+                return [*carry, *results[carry_count:]]
             carry = grown

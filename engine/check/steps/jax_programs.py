@@ -29,7 +29,7 @@ from ..replay.jax_interpreter import (
     is_inexact,
     iterates,
 )
-from ..replay.jax_wide import Compiler, Program
+from ..replay.jax_wide import Compiler, JaxProgram
 from .declarations import Declarations
 from .jax_differences import length
 from .jax_functions import Mark, definition_of_primitive
@@ -88,20 +88,20 @@ class Programs:
                 return False
             avals = pullbacks[0].in_avals
             xs = [(rng.random(x.shape) * is_inexact(x)).astype(x.dtype) for x in avals]
-            plain, ruled = (Program(closed, self._compiler).run(*xs) for closed in pullbacks)
+            plain, ruled = (JaxProgram(closed, self._compiler).run(*xs) for closed in pullbacks)
             return any(length(a - b) > FLOOR * length(a) for a, b in zip(plain, ruled))
         return False
 
-    def _formula(self, is_wide: bool, prolonged: int) -> Program | Unreplayable:
+    def _formula(self, is_wide: bool, prolonged: int) -> JaxProgram | Unreplayable:
         return self._made("backward", lambda: self.backward, is_wide, prolonged)
 
-    def _true(self, trusted: CallSite | None) -> Program | Unreplayable:
+    def _true(self, trusted: CallSite | None) -> JaxProgram | Unreplayable:
         if not (self.sites.all and any(site.moving - site.taken for site in self.sites.all)):
             return self.formula(True, 1)
         forward = partial(_WithoutRules(self.sites, trusted), self.forward)
         return self._made("derivative", lambda: self._traced_backward(forward))
 
-    def _differences(self, trusted: CallSite | None, prolonged: int) -> Program | Unreplayable:
+    def _differences(self, trusted: CallSite | None, prolonged: int) -> JaxProgram | Unreplayable:
         """From the inputs, a move and which cuts hold, to the outputs here, behind and ahead."""
         sites, avals = self.sites, self.forward.in_avals
 
@@ -128,11 +128,11 @@ class Programs:
 
     def _made(
         self, what: str, trace: Callable[[], Any], is_wide: bool = True, prolonged: int = 1
-    ) -> Program | Unreplayable:
+    ) -> JaxProgram | Unreplayable:
         try:
             with self._compiler.tracing():
                 closed = trace()
-            return Program(closed, self._compiler, is_wide, prolonged)
+            return JaxProgram(closed, self._compiler, is_wide, prolonged)
         except Unreplayable as error:
             return error
         except Exception as error:

@@ -25,7 +25,7 @@ from ..replay.jax_interpreter import (
     line_of,
 )
 from .declarations import Declarations
-from .jax_flow import SEARCH, Flow, Reach
+from .jax_flow import SEARCH, Dataflow, Reach
 from .jax_functions import Mark, definition_among, definition_of_primitive, scopes_of
 
 _LIBRARY = tuple(
@@ -123,7 +123,7 @@ class CallSite:
 
     @cached_property
     def _reach(self) -> Reach:
-        return Flow().from_first(len(self.equation.invars), self.forward)
+        return Dataflow().from_first(len(self.equation.invars), self.forward)
 
     def _among(self, bits: int) -> frozenset[int]:
         return frozenset(k for k in self.moving if bits >> k & 1)
@@ -134,10 +134,10 @@ class CallSite:
         except Exception:  # as when it needs a mapped axis
             return True
         count = len(closed.in_avals) - len(self.equation.invars)
-        return bool(Flow().from_first(count, closed).at_all)
+        return bool(Dataflow().from_first(count, closed).at_all)
 
 
-class _OpaqueSearch(Flow):
+class _OpaqueSearch(Dataflow):
     """For a call outside JAX that the parameters reach, and that has no rule of its own."""
 
     has_found = False
@@ -150,7 +150,7 @@ class _OpaqueSearch(Flow):
         return super().apply(equation, operands)
 
 
-class CallSites(Flow):
+class CallSites(Dataflow):
     """Those that the first `count` inputs reach. They are in the order of the backward."""
 
     def __init__(self, forward: Any, count: int, declarations: Declarations) -> None:

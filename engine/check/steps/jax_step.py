@@ -14,7 +14,7 @@ from ....kernels.arrays import Array
 from ..definitions import Definition
 from ..frameworks.plain import Tensor
 from ..replay.jax_interpreter import is_inexact
-from ..replay.jax_tape import Slot, Tape
+from ..replay.jax_tape import JaxTape, TapeSlot
 
 
 @dataclass(frozen=True)
@@ -28,18 +28,18 @@ class Axis:
 
 
 @dataclass(eq=False)
-class Function:
+class LossFunction:
     """Around it may lie `vmap`s and then a `shard_map`. With them it is one function of all their
     examples, whose loss is the sum of theirs."""
 
-    tape: Tape
+    tape: JaxTape
     place: str
     mesh: Any = field(default_factory=jax.sharding.get_abstract_mesh)
     has_x64: bool = field(default_factory=lambda: jax.config.jax_enable_x64)
     checks_vma: bool = field(default_factory=lambda: jax._src.config._check_vma.value)
     names: Sequence[str] = ()
-    parameters: Sequence[Slot] = ()
-    varying: Sequence[Slot] = ()
+    parameters: Sequence[TapeSlot] = ()
+    varying: Sequence[TapeSlot] = ()
     """The other inputs that differ from step to step. The rest are the tape's `captured`."""
     differentiated: set[Definition] = field(default_factory=set)
 
@@ -75,7 +75,7 @@ class Function:
 
     @property
     def output_avals(self) -> list[Any]:
-        avals = (x.aval if isinstance(x, Slot) else jax.typeof(x) for x in self.tape.outputs)
+        avals = (x.aval if isinstance(x, TapeSlot) else jax.typeof(x) for x in self.tape.outputs)
         return list(filter(is_inexact, avals))
 
     def _varying_axes(self, aval: Any) -> list[str]:
@@ -114,10 +114,10 @@ class Function:
 @dataclass(frozen=True)
 class Step:
     number: int
-    function: Function
+    function: LossFunction
     axes: tuple[Axis, ...]
     inputs: Sequence[Array]
-    """As `Function.jaxpr` takes them."""
+    """As `LossFunction.jaxpr` takes them."""
     outputs: Sequence[Array]
     dys: Sequence[Array]
     gradients: Sequence[Array]

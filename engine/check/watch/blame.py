@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ....kernels.errors import UserCodeError
 from ..functions.check import FunctionCheck
-from ..functions.function import Function
+from ..functions.function import FunctionPair
 from ..functions.modes import Request
 from ..functions.reverse import first_failure
 from ..options import CONTRACTS
@@ -14,7 +14,7 @@ from ..report import MOST_ROWS, Culprit, Mode, Report, Verdict
 from ..weights import random_dys
 from .hooks import Unsupported, hooked
 from .recorder import Recorder
-from .settings import Settings
+from .settings import WatchSettings
 from .verdicts import FunctionChecks
 
 LAYER_PARAMETERS = 2
@@ -24,7 +24,7 @@ LAYER_PARAMETERS = 2
 class ModelCheck(FunctionCheck):
     """The verdict is always on the whole, since a part may be right only in its place."""
 
-    def report_on(self, function: Function) -> Report:
+    def report_on(self, function: FunctionPair) -> Report:
         if not function.is_automatic or self.options.reference is not None:
             return super().report_on(function)
         parameters = sum(function.signature.leaves[k].is_member for k in function.wrt)
@@ -39,7 +39,7 @@ class ModelCheck(FunctionCheck):
             return report
         return replace(report, culprits=culprits if is_model else self._culprits(function))
 
-    def _culprits(self, function: Function) -> tuple[Culprit, ...]:
+    def _culprits(self, function: FunctionPair) -> tuple[Culprit, ...]:
         recorder, adapter = Recorder(), function.adapter
         waived = {*CONTRACTS} - {"gradients written"}  # the one that explains a wrong gradient
         options = replace(
@@ -51,7 +51,7 @@ class ModelCheck(FunctionCheck):
                 results_of(function.backward, [*function.inputs, *dys], "backward")
         except (UserCodeError, Unsupported):  # the verdict needs neither the hooks nor this call
             return ()
-        checks = FunctionChecks(recorder, Settings(seed=self.seed), Path.cwd(), None, options)
+        checks = FunctionChecks(recorder, WatchSettings(seed=self.seed), Path.cwd(), None, options)
         return tuple(
             Culprit(found.check.culprit, found.check.report)
             for found in checks.findings()

@@ -13,8 +13,8 @@ from ....kernels.errors import InputError, UserCodeError, printable, user_code
 from ..definitions import Definition
 from ..functions import trees
 from ..functions.check import FunctionCheck
-from ..functions.function import Function, NoFloatOutput
-from ..functions.signature import Signature, name_of
+from ..functions.function import FunctionPair, NoFloatOutput
+from ..functions.signature import CallSignature, name_of
 from ..options import Options
 from ..pair import results_of
 from ..reductions import norm
@@ -116,7 +116,7 @@ class CallCheck:
                 function = partial(_within_domains, snapshot, function)
             values = dict(trees.leaves((args, kwargs)))
             marked = {id(values[path]) for path in snapshot.marked}
-            leaves = Signature.of(function, args, kwargs, merge=True).leaves
+            leaves = CallSignature.of(function, args, kwargs, merge=True).leaves
             wrt = [leaf.name for leaf in leaves if id(leaf.tensor) in marked]
             wrt += (name_of(path) for path in snapshot.marked if path not in snapshot.tensors)
             reset = partial(_put_back, random.getstate(), np.random.get_state(), options.reset)
@@ -126,7 +126,7 @@ class CallCheck:
 
 
 class _UnlessOffTheTape(FunctionCheck):
-    def report_on(self, function: Function) -> Report:
+    def report_on(self, function: FunctionPair) -> Report:
         """A script never runs the backward of a function that marks no output for one."""
         return SKIPPED if function.is_off_the_tape else super().report_on(function)
 

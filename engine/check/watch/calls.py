@@ -14,13 +14,13 @@ from ....kernels.arrays import Array
 from ....kernels.errors import InputError
 from ..definitions import Definition
 from ..frameworks.layout import Strides
-from ..frameworks.plain import Adapter, Kind, Tensor
+from ..frameworks.plain import Adapter, Tensor, TensorKind
 from ..functions import trees
 from ..functions.signature import checked_kind
 from ..report import Mode
 from .objects import Objects
 
-Values = Mapping[trees.Path, Any]
+ValuesByPath = Mapping[trees.KeyPath, Any]
 
 
 @dataclass(frozen=True)
@@ -34,30 +34,30 @@ class Callee:
 
 
 @dataclass(frozen=True)
-class Call:
+class WatchedCall:
     callee: Callee
     arguments: tuple[tuple[Any, ...], dict[str, Any]]
     caller: str
-    differentiated: Collection[trees.Path]
+    differentiated: Collection[trees.KeyPath]
     modes: Collection[Mode] = (Mode.REVERSE,)
     may_be_read: bool = True
     """Not while a GPU's work is captured as a graph."""
 
     @cached_property
-    def values(self) -> Values:
+    def values(self) -> ValuesByPath:
         return dict(trees.leaves(self.arguments))
 
     @cached_property
-    def tensors(self) -> Values:
+    def tensors(self) -> ValuesByPath:
         return {path: x for path, x in self.values.items() if self.callee.adapter.is_tensor(x)}
 
     @cached_property
-    def readable(self) -> Values:
+    def readable(self) -> ValuesByPath:
         """The other tensors can only be passed on as they are."""
         return {path: x for path, x in self.tensors.items() if _is_readable(self.callee.adapter, x)}
 
     @cached_property
-    def settings(self) -> Values:
+    def settings(self) -> ValuesByPath:
         return {path: x for path, x in self.values.items() if path not in self.tensors}
 
     @cached_property
@@ -65,7 +65,7 @@ class Call:
         return Objects.among(self.callee.adapter, self.settings.values())
 
     @cached_property
-    def marked(self) -> tuple[trees.Path, ...]:
+    def marked(self) -> tuple[trees.KeyPath, ...]:
         return tuple(self.differentiated)
 
 
@@ -89,7 +89,7 @@ class Stored:
     """On the host, so that it takes none of the script's GPU memory."""
 
     array: Array
-    kind: Kind
+    kind: TensorKind
     strides: Strides | None
     like: Tensor | None
     """The tensor itself, if it is a parameter or has a class of its own."""
@@ -100,13 +100,13 @@ class Snapshot:
     callee: Callee
     caller: str
     skeleton: Any
-    settings: Values
-    tensors: Mapping[trees.Path, Stored]
-    marked: tuple[trees.Path, ...]
+    settings: ValuesByPath
+    tensors: Mapping[trees.KeyPath, Stored]
+    marked: tuple[trees.KeyPath, ...]
     objects: Objects
 
     @classmethod
-    def of(cls, call: Call, pool: Pool) -> "Snapshot":
+    def of(cls, call: WatchedCall, pool: Pool) -> "Snapshot":
         distinct = {id(x): x for x in call.readable.values()}
         stored = {key: _stored(call.callee.adapter, x, pool) for key, x in distinct.items()}
         tensors = {path: stored[id(x)] for path, x in call.readable.items()}
@@ -123,7 +123,7 @@ class Snapshot:
         return [x.array for x in self.tensors.values()]
 
     @property
-    def uniform(self) -> list[trees.Path]:
+    def uniform(self) -> list[trees.KeyPath]:
         """Tensors of one value throughout, as scales, biases and masks start."""
         return [path for path, x in self.tensors.items() if _is_uniform(x.array)]
 

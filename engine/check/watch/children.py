@@ -20,9 +20,9 @@ from ..report import Report, Verdict, Witness
 from ..steps import declarations, ledger
 from ..steps.documents import Decoder, Encoder
 from . import conclusion, settings
-from .conclusion import Finding, Results
+from .conclusion import Finding, WatchResults
 from .gaps import Gap
-from .settings import Settings
+from .settings import WatchSettings
 
 CHILD = Definition("child process", "", 0)
 VARIABLE = "PADDLE_GRADCHECK_CHILDREN"
@@ -33,7 +33,7 @@ _KINDS = conclusion, declarations, definitions, findings, ledger, log, report, s
 
 
 @contextmanager
-def children_followed(home: Path, given: Settings) -> Iterator[None]:
+def children_followed(home: Path, given: WatchSettings) -> Iterator[None]:
     """A new Python finds the start-up file on its path, and a fork has the hooks already."""
     named = {glob: x for glob, x in given.declarations.references.items() if isinstance(x, str)}
     _write(
@@ -44,8 +44,8 @@ def children_followed(home: Path, given: Settings) -> Iterator[None]:
         yield
 
 
-def settings_in(home: Path) -> Settings:
-    found: Settings = _read(home / _SETTINGS)
+def settings_in(home: Path) -> WatchSettings:
+    found: WatchSettings = _read(home / _SETTINGS)
     return found
 
 
@@ -55,18 +55,18 @@ def note_backward(home: Path) -> None:
         (home / f"{os.getpid()}.began").touch()
 
 
-def leave_results(folder: Path, results: Results) -> None:
+def leave_results(folder: Path, results: WatchResults) -> None:
     with suppress(OSError, InputError):
         _write(folder / f"{os.uname().nodename}-{os.getpid()}.results", results)
 
 
-def results_in(folder: Path) -> Iterator[Results]:
+def results_in(folder: Path) -> Iterator[WatchResults]:
     files = sorted(folder.glob("*.results"))
     yield from map(_read, files)
     ended = {file.stem.rpartition("-")[2] for file in files}
     if any(file.stem not in ended for file in folder.glob("*.began")):
         check = Check(CHILD.name, "", Report(Verdict.INCONCLUSIVE, (), str(Gap.CHILD)))
-        yield Results([Finding(CHILD, check)])
+        yield WatchResults([Finding(CHILD, check)])
 
 
 def _write(path: Path, value: object) -> None:

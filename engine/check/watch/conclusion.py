@@ -33,7 +33,7 @@ class Finding:
 
 
 @dataclass
-class Results:
+class WatchResults:
     """Of one process, or of several."""
 
     findings: list[Finding] = field(default_factory=list)
@@ -59,7 +59,9 @@ class Results:
         return Verdict.worst(check.verdict for check in (*self.step_checks, *self.checks))
 
 
-def concluded(each: Sequence[Results], joint: Sequence[Judgement], strict: bool) -> Results:
+def concluded(
+    each: Sequence[WatchResults], joint: Sequence[Judgement], strict: bool
+) -> WatchResults:
     """`each` is of a process, and `joint` are on the steps that several took together."""
     by_function: dict[Definition, list[Finding]] = defaultdict(list)
     for results in each:
@@ -67,7 +69,7 @@ def concluded(each: Sequence[Results], joint: Sequence[Judgement], strict: bool)
             in_place = _in_its_place(finding, [*results.judgements, *joint], strict)
             by_function[finding.definition].append(in_place)
     judgements = [*(x for results in each for x in results.judgements), *joint]
-    return Results(
+    return WatchResults(
         sorted(
             map(_worst_of, by_function.values()), key=lambda x: WORST_FIRST.index(x.check.verdict)
         ),
@@ -78,7 +80,7 @@ def concluded(each: Sequence[Results], joint: Sequence[Judgement], strict: bool)
     )
 
 
-def required(results: Results, resolution: float | None) -> Results:
+def required(results: WatchResults, resolution: float | None) -> WatchResults:
     """A step that passed more coarsely is inconclusive."""
     for k, judgement in enumerate(results.judgements if resolution else ()):
         seen = max((x.resolution.norm for x in judgement.report.inputs if x.resolution), default=0)

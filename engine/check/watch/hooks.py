@@ -22,7 +22,7 @@ class Unsupported(InputError):
     """The hooks do not work on this version of a framework."""
 
 
-class _Refusal(BaseException):
+class _ImportRefusal(BaseException):
     """Leaves the watched code's `import`, past its own `except Exception`."""
 
 
@@ -36,7 +36,7 @@ def hooked(recorder: Recorder, *packages: str) -> Iterator[None]:
                 yield
             finally:
                 finish_pending_calls()
-    except _Refusal as refusal:
+    except _ImportRefusal as refusal:
         raise Unsupported(str(refusal)) from None
 
 
@@ -59,9 +59,9 @@ def _proven_hooks(recorder: Recorder, package: ModuleType) -> ExitStack:
     try:
         module = import_module(_HOOKS[package.__name__], __package__)
         if not module.are_working():
-            raise _Refusal(unsupported(package, "a trial call went unseen"))
+            raise _ImportRefusal(unsupported(package, "a trial call went unseen"))
         stack.enter_context(module.hooks(recorder))
     except Exception as error:
         why = printable(f"{type(error).__name__}: {error}".partition("\n")[0].rstrip("."))
-        raise _Refusal(unsupported(package, f"a trial call raised {why}")) from error
+        raise _ImportRefusal(unsupported(package, f"a trial call raised {why}")) from error
     return stack

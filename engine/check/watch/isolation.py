@@ -29,7 +29,7 @@ SAME = 1e-2
 """Two processes compute the same if their figures are this close. Atomics reorder sums."""
 
 
-class Job(Protocol, Generic[Result]):
+class IsolatedJob(Protocol, Generic[Result]):
     def rehearse(self) -> list[float]:
         """Figures from doing only what the script did, which has proved harmless."""
 
@@ -44,7 +44,7 @@ class Fatal(Exception):
     """The job ended its process, or left it unable to rehearse."""
 
 
-def here(job: Job[Result]) -> Result:
+def here(job: IsolatedJob[Result]) -> Result:
     """A device assert shows only as errors in all that follows, which are no verdicts."""
     try:
         job.rehearse()
@@ -53,7 +53,7 @@ def here(job: Job[Result]) -> Result:
     return _run_and_survive(job)
 
 
-def in_a_fork(job: Job[Result]) -> Result:
+def in_a_fork(job: IsolatedJob[Result]) -> Result:
     if sys.platform != "linux":
         raise Declined
     reading, writing = os.pipe()
@@ -83,14 +83,14 @@ def in_a_fork(job: Job[Result]) -> Result:
     return result
 
 
-class Worker:
+class WorkerProcess:
     """A new Python, which serves one job after another until one ends it."""
 
     def __init__(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None
-        self._loaded: Sequence[Job[Any]] = ()
+        self._loaded: Sequence[IsolatedJob[Any]] = ()
 
-    def run(self, job: Job[Result], among: Sequence[Job[Result]] = ()) -> Result:
+    def run(self, job: IsolatedJob[Result], among: Sequence[IsolatedJob[Result]] = ()) -> Result:
         """Jobs that are sent together share their objects, and so what is compiled for them."""
         batch = None
         try:
@@ -119,7 +119,7 @@ class Worker:
 
 
 def serve() -> None:
-    answers, jobs = os.fdopen(os.dup(1), "wb"), list[Job[Any]]()
+    answers, jobs = os.fdopen(os.dup(1), "wb"), list[IsolatedJob[Any]]()
     os.dup2(2, 1)
     while request := _read(sys.stdin.buffer):
         sys.path[:], batch, position, expected = request
@@ -130,7 +130,7 @@ def serve() -> None:
         _answer(jobs[position], expected, answers) if jobs else _write(answers, Declined())
 
 
-def _answer(job: Job[Any], expected: list[float] | None, answers: IO[bytes]) -> None:
+def _answer(job: IsolatedJob[Any], expected: list[float] | None, answers: IO[bytes]) -> None:
     try:
         figures = job.rehearse()
         if expected is not None and not np.allclose(figures, expected, SAME, 0, equal_nan=True):
@@ -143,7 +143,7 @@ def _answer(job: Job[Any], expected: list[float] | None, answers: IO[bytes]) -> 
     _write(answers, answer)
 
 
-def _run_and_survive(job: Job[Result]) -> Result:
+def _run_and_survive(job: IsolatedJob[Result]) -> Result:
     result = job.run()
     try:
         job.rehearse()

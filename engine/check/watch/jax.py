@@ -23,7 +23,7 @@ from jax.extend.source_info_util import current_name_stack
 from ....kernels.arrays import Array
 from ..definitions import Definition, callers, calling_function
 from ..frameworks.jax import Jax
-from ..frameworks.plain import Kind, Tensor
+from ..frameworks.plain import Tensor, TensorKind
 from ..frameworks.versions import backward_entries
 from ..functions import trees
 from ..patching import patched, patched_on_this_thread
@@ -35,7 +35,7 @@ from ..steps.jax_functions import (
     scopes_of,
 )
 from ..usage import Usage
-from .calls import Call, Callee
+from .calls import Callee, WatchedCall
 from .gaps import Gap
 from .jax_steps import Steps
 from .jax_taps import noting_dy, send, sent_by_twins
@@ -48,7 +48,7 @@ class _Unplaced(Jax):
     def device(self, tensor: Tensor) -> Any:
         return None
 
-    def from_array(self, array: Array, kind: Kind) -> Tensor:
+    def from_array(self, array: Array, kind: TensorKind) -> Tensor:
         return jnp.asarray(np.asarray(array), kind.native_dtype if kind.is_held_in(array) else None)
 
 
@@ -166,7 +166,7 @@ class _Watcher:
 
             def receive(found: Sequence[Tensor]) -> None:
                 arguments = trees.replaced(skeleton, dict(zip(paths, found)))
-                if self.recorder.notice(Call(callee, arguments, caller, marked)):
+                if self.recorder.notice(WatchedCall(callee, arguments, caller, marked)):
                     self._stop()
 
             send(xs, receive, definition)
@@ -205,7 +205,7 @@ class _Static:
     """All of a call but its arrays."""
 
     custom: Any
-    paths: tuple[trees.Path, ...]
+    paths: tuple[trees.KeyPath, ...]
     others: tuple[Hashable, ...]
     skeleton: Any = field(compare=False)
 

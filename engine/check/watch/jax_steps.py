@@ -19,9 +19,9 @@ from ..definitions import Definition, callers
 from ..frameworks.plain import Tensor
 from ..replay.base import place
 from ..replay.jax_interpreter import equations, is_inexact
-from ..replay.jax_tape import Tape, around
+from ..replay.jax_tape import JaxTape, around
 from ..steps.jax_checks import Checks, unsettled
-from ..steps.jax_step import Axis, Function, Step, host_copy
+from ..steps.jax_step import Axis, LossFunction, Step, host_copy
 from ..steps.ledger import Ledger, is_due, listed
 from .gaps import Gap
 from .jax_taps import send_whole
@@ -37,7 +37,7 @@ FIRST_RUNS = 8
 class _Taken:
     """A forward that waits for its backward."""
 
-    function: Function
+    function: LossFunction
     parameters: list[Tensor] = field(default_factory=list)
     varying: list[Tensor] = field(default_factory=list)
     outputs: list[Tensor] = field(default_factory=list)
@@ -45,7 +45,7 @@ class _Taken:
 
 
 @dataclass
-class _Program:
+class _ProgramCounts:
     runs: int = 0
     steps: int = 0
     """In its last run that was watched."""
@@ -56,7 +56,7 @@ class Steps:
     def __init__(self, recorder: Recorder, ledger: Ledger) -> None:
         self._recorder, self._ledger, self._checks = recorder, ledger, Checks(ledger)
         self._taken = WeakKeyDictionary[Any, _Taken | None]()
-        self._programs = WeakKeyDictionary[Any, _Program]()
+        self._programs = WeakKeyDictionary[Any, _ProgramCounts]()
         self._sizes: dict[str, int] = {}
         self._kinds: set[Hashable] = set()
         self._gaps: dict[str, tuple[int, str]] = {}
@@ -110,7 +110,7 @@ class Steps:
 
     def paced(self, jaxpr: Any, twin: Callable[[], object]) -> None:
         """A twin costs as much as its program, so it runs only if a step may be due."""
-        ledger, program = self._ledger, self._programs.setdefault(jaxpr, _Program())
+        ledger, program = self._ledger, self._programs.setdefault(jaxpr, _ProgramCounts())
         program.runs += 1
         if not self._is_wanted(program):
             ledger.steps += program.steps
@@ -126,7 +126,7 @@ class Steps:
             ledger.steps, self._held = ledger.steps + (self._held or 0), None
         program.steps, program.elements = ledger.steps - before, self._elements
 
-    def _is_wanted(self, program: _Program) -> bool:
+    def _is_wanted(self, program: _ProgramCounts) -> bool:
         recorder, done = self._recorder, self._ledger.steps
         if not program.steps or recorder.steps or (recorder.records and program.runs <= FIRST_RUNS):
             return True
@@ -145,7 +145,7 @@ class Steps:
         /,
         *args: Any,
     ) -> Any:
-        function = Function(tape := Tape(), where)
+        function = LossFunction(tape := JaxTape(), where)
         found.append(taken := _Taken(function))
         if jax.config.jax_check_tracer_leaks:
             taken.gap = "a record would be taken for a leak of tracers"
@@ -180,7 +180,7 @@ class Steps:
             function.output_avals,
         )
         avals = [*sent, *outputs, *outputs, *sent[: len(named)]]
-        receiver = _Receiver(function, avals, self._count_and_choose, self._keep)
+        receiver = _StepReceiver(function, avals, self._count_and_choose, self._keep)
         send_whole([x for group in groups for x in group], receiver)
 
     def _count(self) -> int:
@@ -191,7 +191,7 @@ class Steps:
                 self._held += 1
             return self._ledger.steps + (self._held or 0)
 
-    def _count_and_choose(self, function: Function) -> int | None:
+    def _count_and_choose(self, function: LossFunction) -> int | None:
         """The step's number, if it is to be kept."""
         if self._recorder.steps and self._ledger.steps >= self._recorder.steps:
             return None
@@ -240,12 +240,12 @@ class Steps:
 
 
 @dataclass(eq=False)
-class _Receiver:
+class _StepReceiver:
     """Under `shard_map` each device sends its own part, and may be some steps ahead of another."""
 
-    function: Function
+    function: LossFunction
     avals: Sequence[Any]
-    choose: Callable[[Function], int | None]
+    choose: Callable[[LossFunction], int | None]
     keep: Callable[[Step], None]
     _sent: dict[tuple[int, ...], int] = field(default_factory=dict)
     _open: dict[int, tuple[int | None, dict[tuple[int, ...], list[Array]]]] = field(

@@ -33,11 +33,11 @@ class _Sending(DebugEffect):  # type: ignore[misc]
     """Allowed wherever a debug callback is."""
 
 
-class _State(threading.local):
+class _TapState(threading.local):
     is_twin = False
 
 
-_SENDING, _state = _Sending(), _State()
+_SENDING, _state = _Sending(), _TapState()
 _listeners: list[object] = []
 """What is checked later holds taps, which must then say nothing."""
 _send_p, _whole_p, _dy_p = map(Primitive, ["send_values", "send_whole", "note_dy"])

@@ -15,7 +15,7 @@ from ..frameworks.paddle import Paddle
 from ..frameworks.versions import backward_entries
 from ..functions import trees
 from ..patching import patched
-from .calls import Call, Callee
+from .calls import Callee, WatchedCall
 from .gaps import Gap
 from .hooks import counted
 from .recorder import Recorder, Stop
@@ -43,11 +43,11 @@ def are_working() -> bool:
         paddle.enable_grad(),
         patched(PyLayerMeta, "__getattribute__", watcher.attribute),
     ):
-        _Trial.apply(paddle.to_tensor([1.0], stop_gradient=False))
+        _TrialLayer.apply(paddle.to_tensor([1.0], stop_gradient=False))
     return bool(recorder.differentiated and backward_entries(paddle))
 
 
-class _Trial(paddle.autograd.PyLayer):  # type: ignore[misc]
+class _TrialLayer(paddle.autograd.PyLayer):  # type: ignore[misc]
     forward = staticmethod(lambda _, x: x + 0)
     backward = staticmethod(lambda _, dy: dy)
 
@@ -86,7 +86,7 @@ class _Watcher:
         if definition and marked and self.recorder.record_of(definition):
             callee = Callee(definition, _ADAPTER, partial(_apply, kind), kind)
             with paddle.amp.auto_cast(False):
-                if self.recorder.notice(Call(callee, (args, kwargs), _caller(), marked)):
+                if self.recorder.notice(WatchedCall(callee, (args, kwargs), _caller(), marked)):
                     raise Stop
         with self.recorder.nested():
             return own(context, *args, **kwargs)

@@ -12,11 +12,11 @@ from ..definitions import Definition
 from ..steps.declarations import Declarations
 from ..steps.ledger import Ledger
 from ..usage import Usage
-from .calls import Call, Pool, Snapshot
+from .calls import Pool, Snapshot, WatchedCall
 from .gaps import Gap
-from .sampling import Sample, Selection, make_room
+from .sampling import SampledCall, Selection, make_room
 from .settings import MEMORY
-from .traits import Need, Trait, extremes_of, inward_traits, outward_traits
+from .traits import Priority, Trait, extremes_of, inward_traits, outward_traits
 
 
 class Stop(SystemExit):
@@ -24,7 +24,7 @@ class Stop(SystemExit):
 
 
 @dataclass
-class Record:
+class FunctionRecord:
     calls: int = 0
     selection: Selection = field(default_factory=Selection)
     usage: Usage = field(default_factory=Usage)
@@ -35,7 +35,7 @@ class Record:
     @property
     def gaps(self) -> list[Gap]:
         """Those that stand in the way of a pass."""
-        missed = (gap for t, gap in self.selection.missed.items() if t.need == Need.BRANCH)
+        missed = (gap for t, gap in self.selection.missed.items() if t.need == Priority.BRANCH)
         return list(dict.fromkeys(filter(None, [self.gap, *missed])))
 
 
@@ -54,7 +54,7 @@ class Recorder:
         """Without one, whole steps are not checked."""
         self.declarations = declarations or Declarations()
         self.steps, self._is_enough = steps, is_enough
-        self.records: dict[Definition, Record] = {}
+        self.records: dict[Definition, FunctionRecord] = {}
         self.differentiated: set[Definition] = set()
         """Whether they were chosen or not."""
         self.passes = 0
@@ -77,19 +77,19 @@ class Recorder:
     def is_recording(self) -> bool:
         return self._is_on and os.getpid() == self._process
 
-    def record_of(self, definition: Definition) -> Record | None:
+    def record_of(self, definition: Definition) -> FunctionRecord | None:
         """Of a function that is being differentiated; None if it is not wanted."""
         self.differentiated.add(definition)
         is_chosen = definition in self.records or not self.declarations.leaves_out(definition)
         if not (self.is_recording and is_chosen):
             return None
-        return self.records.get(definition) or self.records.setdefault(definition, Record())
+        return self.records.get(definition) or self.records.setdefault(definition, FunctionRecord())
 
     def miss(self, definition: Definition, gap: Gap) -> None:
         if record := self.record_of(definition):
             record.gap = record.gap or gap
 
-    def notice(self, call: Call) -> bool:
+    def notice(self, call: WatchedCall) -> bool:
         """Whether the watched code should stop now."""
         if not (record := self.record_of(call.callee.definition)):
             return False
@@ -144,7 +144,7 @@ class Recorder:
         self.is_cut_short |= is_over
         return is_over
 
-    def _sampled(self, record: Record, call: Call) -> Snapshot | None:
+    def _sampled(self, record: FunctionRecord, call: WatchedCall) -> Snapshot | None:
         """A copy of the call, if it is kept."""
         selection, adapter = record.selection, call.callee.adapter
         traits = selection.new_among(outward_traits(call))
@@ -158,10 +158,10 @@ class Recorder:
                 traits += selection.new_among(inward_traits(call, extremes))
                 traits += selection.records_broken_by(extremes)
                 # A backward that forgets a scale is right while that is all ones.
-                traits += [Trait(Need.LATER, "later")] * (record.calls.bit_count() == 1)
+                traits += [Trait(Priority.LATER, "later")] * (record.calls.bit_count() == 1)
             if not traits:
                 return None
-            sample = Sample(Snapshot.of(call, self._pool), min(trait.need for trait in traits))
+            sample = SampledCall(Snapshot.of(call, self._pool), min(trait.need for trait in traits))
             sample.step = self.ledger.steps + 1 if self.ledger else 0
         except Exception as error:
             if not adapter.is_out_of_memory(error):

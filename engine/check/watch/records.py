@@ -7,13 +7,13 @@ from ....kernels.errors import require
 from ..report import Report, Verdict
 from ..steps.ledger import Judgement, Ledger
 from . import children, jobs
-from .conclusion import Results, concluded, required
-from .settings import Settings
+from .conclusion import WatchResults, concluded, required
+from .settings import WatchSettings
 
 
 def results_of_records(
-    folder: Path, settings: Settings, on_progress: Callable[[str], object]
-) -> Results:
+    folder: Path, settings: WatchSettings, on_progress: Callable[[str], object]
+) -> WatchResults:
     require(folder.is_dir(), f"{folder}: no such folder")
     folders = sorted({file.parent for file in folder.glob("**/step-*-rank-*")})
     require(folders, f"{folder}: it holds no records from `script --records`")
@@ -25,12 +25,12 @@ def results_of_records(
 
 def results_of_runs(
     first: Sequence[Path], second: Sequence[Path], on_progress: Callable[[str], object]
-) -> Results:
+) -> WatchResults:
     """Each is the folders of a run's jobs, of which the first that took a step counts."""
     runs = [
         next(filter(None, (dict(jobs.steps_in(x)) for x in run)), {}) for run in (first, second)
     ]
-    results = Results(steps=max([1, *runs[0], *runs[1]]))
+    results = WatchResults(steps=max([1, *runs[0], *runs[1]]))
     for number in range(1, results.steps + 1):
         found = [run.get(number, "it took no such step in PyTorch") for run in runs]
         a, b = found

@@ -19,8 +19,8 @@ from ..repro import stem_in
 from ..usage import Usage
 from .calls import Snapshot
 from .objects import PLAIN
-from .recorder import Record, Recorder
-from .sampling import Sample, Selection
+from .recorder import FunctionRecord, Recorder
+from .sampling import SampledCall, Selection
 
 FORMAT = 1
 _DESCRIPTION = "call"
@@ -73,13 +73,16 @@ class SavedCall:
     def fits(self, live: Snapshot) -> bool:
         return live.callee.definition.name == self.function and _form(live) == self.form
 
-    def records(self, recorder: Recorder) -> Iterator[tuple[Definition, Record]]:
+    def records(self, recorder: Recorder) -> Iterator[tuple[Definition, FunctionRecord]]:
         """This call, in place of the first that fits it."""
         for definition, record in recorder.records.items():
             for trait, sample in record.selection.holders.items():
                 if self.fits(sample.snapshot):
-                    selection = Selection({trait: Sample(self.placed_in(sample.snapshot))})
-                    yield definition, Record(1, selection, self.usage or Usage(is_known=False))
+                    selection = Selection({trait: SampledCall(self.placed_in(sample.snapshot))})
+                    yield (
+                        definition,
+                        FunctionRecord(1, selection, self.usage or Usage(is_known=False)),
+                    )
 
     def placed_in(self, live: Snapshot) -> Snapshot:
         """The live call lends the function, the devices, and arguments that no file can hold."""

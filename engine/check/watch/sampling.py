@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 from .calls import Snapshot
 from .gaps import Gap
-from .traits import Extremes, Need, Trait, is_masked
+from .traits import Extremes, Priority, Trait, is_masked
 
 FURTHER = 1.05
 """A call is a new extreme if it goes this much further than the one that is kept."""
@@ -20,16 +20,16 @@ SMALLER = 4.0
 
 
 @dataclass(eq=False)
-class Sample:
+class SampledCall:
     snapshot: Snapshot
-    need: Need = Need.BRANCH
+    need: Priority = Priority.BRANCH
     """The most pressing, among the traits that it was kept for."""
     step: int = 0
 
 
 @dataclass
 class Selection:
-    holders: dict[Trait, Sample] = field(default_factory=dict)
+    holders: dict[Trait, SampledCall] = field(default_factory=dict)
     missed: dict[Trait, Gap] = field(default_factory=dict)
     beyond_cap: int = 0
     """The calls that had a new form or setting, when there were too many of those."""
@@ -37,7 +37,7 @@ class Selection:
     _bounds: dict[Trait, float] = field(default_factory=dict)
 
     @property
-    def samples(self) -> list[Sample]:
+    def samples(self) -> list[SampledCall]:
         return list(dict.fromkeys(self.holders.values()))
 
     def new_among(self, traits: Iterable[Trait]) -> list[Trait]:
@@ -45,7 +45,7 @@ class Selection:
         unheld = (t for t in traits if t not in self.holders)
         new = [t for t in unheld if self.missed.get(t) is not Gap.OVER_BUDGET]
         wanted = [t for t in new if self._values[t.aspect] < t.most or t in self.missed]
-        self.beyond_cap += not wanted and any(t.need == Need.BRANCH for t in new)
+        self.beyond_cap += not wanted and any(t.need == Priority.BRANCH for t in new)
         return wanted
 
     def records_broken_by(self, extremes: Extremes) -> Iterator[Trait]:
@@ -59,12 +59,12 @@ class Selection:
                 ("small", smallness, SMALLER),
             )
             for side, value, margin in sides:
-                trait = Trait(Need.EXTREME, (side, path))
+                trait = Trait(Priority.EXTREME, (side, path))
                 if margin * self._bounds.get(trait, 0.0) < value < math.inf:
                     self._bounds[trait] = value
                     yield trait
 
-    def keep(self, sample: Sample, traits: Iterable[Trait]) -> None:
+    def keep(self, sample: SampledCall, traits: Iterable[Trait]) -> None:
         for trait in traits:
             self._count(trait)
             self.holders[trait] = sample
@@ -75,7 +75,7 @@ class Selection:
             self._count(trait)
             self.missed[trait] = gap
 
-    def drop(self, sample: Sample) -> None:
+    def drop(self, sample: SampledCall) -> None:
         for trait in [trait for trait, holder in self.holders.items() if holder is sample]:
             del self.holders[trait]
             self.missed[trait] = Gap.OVER_BUDGET
@@ -84,7 +84,7 @@ class Selection:
         self._values[trait.aspect] += trait not in self.holders and trait not in self.missed
 
 
-def make_room(selections: Iterable[Selection], sample: Sample, budget: float) -> bool:
+def make_room(selections: Iterable[Selection], sample: SampledCall, budget: float) -> bool:
     """Whether `sample` fits, once calls that are needed less have gone. First calls are free."""
     kept = [(selection, selection.samples) for selection in selections]
     free = {id(array) for _, samples in kept for x in samples[:1] for array in x.snapshot.arrays}

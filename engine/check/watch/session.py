@@ -15,11 +15,11 @@ from ..replay.kernels import kernels_on_the_cpu
 from ..report import Report, Verdict
 from ..steps.ledger import Judgement, Ledger
 from . import children, jobs
-from .conclusion import Results, concluded, required
+from .conclusion import WatchResults, concluded, required
 from .hooks import finish_pending_calls, hooked
 from .recorder import Recorder, Stop
 from .replay import SavedCall
-from .settings import Settings
+from .settings import WatchSettings
 from .verdicts import FunctionChecks
 
 UNRECORDED = "a backward ran, but no step could be recorded from its start"
@@ -29,7 +29,7 @@ PADDLE = "in Paddle each function is checked alone, and whole steps are not"
 class Watch:
     def __init__(
         self,
-        settings: Settings,
+        settings: WatchSettings,
         on_progress: Callable[[str], object] = str,
         home: Path | None = None,
     ) -> None:
@@ -68,9 +68,9 @@ class Watch:
         _running.add(self)
         self._stack.callback(_running.discard, self)
 
-    def own_results(self) -> Results:
+    def own_results(self) -> WatchResults:
         """Once the hooks are gone. Ctrl-C ends the checks, and keeps what they have found."""
-        ledger, results = self.ledger, Results()
+        ledger, results = self.ledger, WatchResults()
         try:
             for finish in ledger.pending:
                 finish()
@@ -87,7 +87,7 @@ class Watch:
         results.notes, results.steps = [PADDLE] * self.recorder.has_paddle, ledger.steps
         return results
 
-    def results(self, has_failed: bool = False) -> Results:
+    def results(self, has_failed: bool = False) -> WatchResults:
         """With those of its child processes. If the script has failed, its ranks are ended."""
         with self.jobs(has_failed) as (own, folders):
             each, joint = [own, *children.results_in(self.home)], list[Judgement]()
@@ -102,7 +102,7 @@ class Watch:
         return required(concluded(each, joint, self.settings.strict), self.settings.require)
 
     @contextmanager
-    def jobs(self, has_failed: bool) -> Iterator[tuple[Results, Sequence[Path]]]:
+    def jobs(self, has_failed: bool) -> Iterator[tuple[WatchResults, Sequence[Path]]]:
         """Its own results, and the folders of the ranks' steps, which go as the block ends."""
         try:
             own = self.own_results()

@@ -16,7 +16,7 @@ STEP_MEMORY = 8.0
 
 
 @dataclass(frozen=True)
-class Settings:
+class WatchSettings:
     declarations: Declarations = field(default_factory=Declarations)
     steps: int | None = None
     memory: float = MEMORY

@@ -37,7 +37,7 @@ class Standing(NamedTuple):
 
 
 @dataclass
-class _Call:
+class _BackwardCall:
     definition: Definition
     usage: Usage
     positions: Mapping[int, int]
@@ -61,7 +61,7 @@ class Backwards:
     def follow(self, node: Any, definition: Definition, positions: Mapping[int, int]) -> None:
         self.seen.add(node)
         if record := self.recorder.records.get(definition):
-            call = _Call(definition, record.usage, positions)
+            call = _BackwardCall(definition, record.usage, positions)
             node.register_prehook(self._unobserved(partial(self._guarded, self._before, call)))
             node.register_hook(self._unobserved(partial(self._guarded, self._after, call)))
 
@@ -88,14 +88,14 @@ class Backwards:
         definition = None if node in self.seen else definition_of(node._forward_cls)
         return (definition, Gap.EARLIER) if definition else None
 
-    def _guarded(self, hook: Callable[..., None], call: _Call, *args: Any) -> None:
+    def _guarded(self, hook: Callable[..., None], call: _BackwardCall, *args: Any) -> None:
         try:
             if self.recorder.is_recording:
                 hook(call, *args)
         except Exception:  # nothing may be raised into the script's backward
             call.usage.is_known = False
 
-    def _before(self, call: _Call, dys: Sequence[Tensor | None]) -> None:
+    def _before(self, call: _BackwardCall, dys: Sequence[Tensor | None]) -> None:
         usage = call.usage
         usage.repeats |= call.has_run
         usage.has_run = call.has_run = True
@@ -112,7 +112,7 @@ class Backwards:
                 holders = _holders(dy, standing)
                 call.before[slot] = _fingerprint(dy), standing, holders
 
-    def _after(self, call: _Call, _dxs: Any, dys: Sequence[Tensor]) -> None:
+    def _after(self, call: _BackwardCall, _dxs: Any, dys: Sequence[Tensor]) -> None:
         while call.before:
             slot, (fingerprint, standing, holders) = call.before.popitem()
             if _fingerprint(dys[slot]) != fingerprint:
@@ -161,7 +161,7 @@ def _fingerprint(dy: Tensor) -> str:
     return repr([total.item(), torch.linalg.vector_norm(dy).item()])
 
 
-class _Probe(torch.autograd.Function):  # type: ignore[misc]
+class _HookProbe(torch.autograd.Function):  # type: ignore[misc]
     forward = staticmethod(lambda _, x: x + 0)
     backward = staticmethod(lambda _, dy: dy)
 
@@ -185,7 +185,7 @@ def _holders_of_a_private_dy() -> dict[Standing, int]:
     with torch.inference_mode(False), torch.enable_grad():
         for ending in endings:
             x = torch.ones(2, 1, device="cpu", requires_grad=True)
-            (y := _Probe.apply(x)).grad_fn.register_prehook(before)
+            (y := _HookProbe.apply(x)).grad_fn.register_prehook(before)
             starts.add(_place_of(dy := torch.ones_like(end := ending(y))))
             torch.autograd.grad(end, x, dy)
     return found

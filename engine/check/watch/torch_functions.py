@@ -19,11 +19,11 @@ from ..frameworks.pytorch import PyTorch
 from ..functions import trees
 from ..report import Mode
 from ..steps.pytorch.mode import is_capturing
-from .calls import Call, Callee
+from .calls import Callee, WatchedCall
 
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+CallArguments = tuple[tuple[Any, ...], dict[str, Any]]
 Autocast = tuple[tuple[str, Any], ...]
-Modes = Mapping[trees.Path, set[Mode]]
+Modes = Mapping[trees.KeyPath, set[Mode]]
 """How each tensor among the arguments is differentiated."""
 
 
@@ -47,7 +47,7 @@ def is_transform(kind: Any) -> bool:
     return not issubclass(kind, torch.autograd.Function)
 
 
-def as_written(kind: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+def as_written(kind: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> CallArguments:
     """The class of a `custom_op` gets its lists flattened, and its keywords in a last argument."""
     if not _is_generated(kind):
         return args, kwargs
@@ -56,7 +56,9 @@ def as_written(kind: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Argu
     return tuple(args[:-1]), args[-1].keyword_only_args
 
 
-def call_of(kind: Any, definition: Definition, arguments: Arguments, modes: Modes) -> Call:
+def call_of(
+    kind: Any, definition: Definition, arguments: CallArguments, modes: Modes
+) -> WatchedCall:
     function: Callable[..., Any] = partial(_apply, kind)
     if _is_generated(kind):
         op, info = _operator_of(kind)
@@ -66,10 +68,10 @@ def call_of(kind: Any, definition: Definition, arguments: Arguments, modes: Mode
     marked, taken = [path for path in modes if modes[path]], set[Mode]().union(*modes.values())
     module = torch.nn.Module
     caller = calling_module(module, module.named_modules) or calling_function(torch)
-    return Call(callee, arguments, caller, marked, taken, may_be_read=not is_capturing())
+    return WatchedCall(callee, arguments, caller, marked, taken, may_be_read=not is_capturing())
 
 
-def tensors_in(tree: Any) -> dict[trees.Path, Tensor]:
+def tensors_in(tree: Any) -> dict[trees.KeyPath, Tensor]:
     return {path: x for path, x in trees.leaves(tree) if isinstance(x, torch.Tensor)}
 
 
@@ -81,7 +83,7 @@ def modes_of(tensor: Tensor, is_taping: bool, has_tangents: bool) -> set[Mode]:
     return modes
 
 
-def untransformed(arguments: Arguments) -> tuple[Arguments, Modes]:
+def untransformed(arguments: CallArguments) -> tuple[CallArguments, Modes]:
     """Under `torch.func`, tensors come wrapped, once for each transform."""
     stack = _functorch.get_interpreter_stack() or ()
     jvp_levels = {each.level() for each in stack if each.key() == _functorch.TransformType.Jvp}

@@ -20,18 +20,18 @@ from .call_check import CallCheck, Outcome, undecided
 from .calls import Snapshot
 from .conclusion import DECLARED, WORST_FIRST, Finding
 from .gaps import WITHIN_STEPS, Gap
-from .recorder import Record, Recorder
+from .recorder import FunctionRecord, Recorder
 from .replay import SavedCall, save_call
-from .sampling import Sample
-from .settings import Settings
+from .sampling import SampledCall
+from .settings import WatchSettings
 from .surrogates import SURROGATE, CheckOrSurrogate
-from .traits import Need
+from .traits import Priority
 
 NEVER_RUN = "no gradient reaches it, so it is left out; its own would be wrong"
 SOLVER = 1e-3
 """A function that iterates to a tolerance is its own derivative only to about that tolerance."""
 _COLLECTIVE = re.compile("reduce|gather|scatter|all_?to|broadcast|send|recv|barrier")
-Place = Callable[[CallCheck], Outcome]
+CheckRunner = Callable[[CallCheck], Outcome]
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class _Found:
     """The check of one call."""
 
     check: Check
-    sample: Sample | None = None
+    sample: SampledCall | None = None
     uses: frozenset[Definition] = frozenset()
     """The other functions that it differentiates inside."""
 
@@ -47,7 +47,7 @@ class _Found:
 @dataclass(frozen=True)
 class FunctionChecks:
     recorder: Recorder
-    settings: Settings
+    settings: WatchSettings
     folder: Path
     """Places are relative to it."""
     saved: SavedCall | None = None
@@ -58,7 +58,7 @@ class FunctionChecks:
     def findings(self, on_progress: Callable[[str], object] = str) -> list[Finding]:
         """Failures first. Ctrl-C leaves the functions that are not done inconclusive."""
         records = dict(self.saved.records(self.recorder) if self.saved else self.recorder.records)
-        outcomes = dict[Sample, Outcome]()
+        outcomes = dict[SampledCall, Outcome]()
         try:
             with _collectives_refused():
                 self._check_all(records, outcomes, on_progress)
@@ -76,12 +76,12 @@ class FunctionChecks:
 
     def _check_all(
         self,
-        records: Mapping[Definition, Record],
-        outcomes: dict[Sample, Outcome],
+        records: Mapping[Definition, FunctionRecord],
+        outcomes: dict[SampledCall, Outcome],
         on_progress: Callable[[str], object],
     ) -> None:
         is_declared = self.settings.declarations.is_surrogate
-        with closing(isolation.Worker()) as worker:
+        with closing(isolation.WorkerProcess()) as worker:
             # Those that can run nowhere else come last, as they may cost the rest their device.
             for elsewhere in [None] if self.blame_options else [worker, None]:
                 for definition, record in records.items():
@@ -96,8 +96,8 @@ class FunctionChecks:
         position: int,
         definition: Definition,
         found: _Found,
-        record: Record,
-        outcomes: Mapping[Sample, Outcome],
+        record: FunctionRecord,
+        outcomes: Mapping[SampledCall, Outcome],
     ) -> Finding:
         done = {x: outcomes[x] for x in record.selection.samples if x in outcomes}
         failing = {
@@ -121,11 +121,14 @@ class FunctionChecks:
         )
 
     def _outcomes(
-        self, options: Options, samples: Sequence[Sample], worker: isolation.Worker | None
-    ) -> Iterator[tuple[Sample, Outcome]]:
+        self,
+        options: Options,
+        samples: Sequence[SampledCall],
+        worker: isolation.WorkerProcess | None,
+    ) -> Iterator[tuple[SampledCall, Outcome]]:
         """With a worker, of those that can be checked in another process."""
         jobs = [CheckOrSurrogate(x.snapshot, self.settings.seed, options) for x in samples]
-        places: list[Place] = [isolation.here]
+        places: list[CheckRunner] = [isolation.here]
         if worker and jobs:
             places = _other_processes(jobs, worker)
         for sample, job in zip(samples, jobs):
@@ -134,7 +137,7 @@ class FunctionChecks:
                 if self.blame_options and outcome.report.verdict == Verdict.FAIL:
                     return
 
-    def _options_for(self, definition: Definition, record: Record) -> Options:
+    def _options_for(self, definition: Definition, record: FunctionRecord) -> Options:
         usage, declarations = (
             record.usage if record.usage.is_known else None,
             self.settings.declarations,
@@ -155,7 +158,10 @@ class FunctionChecks:
         )
 
     def _found(
-        self, definition: Definition, record: Record, outcomes: Mapping[Sample, Outcome]
+        self,
+        definition: Definition,
+        record: FunctionRecord,
+        outcomes: Mapping[SampledCall, Outcome],
     ) -> _Found | None:
         """None if it was traced, and never ran."""
         names = {f"input {k}": name for k, name in enumerate(definition.parameters)}
@@ -194,7 +200,7 @@ class FunctionChecks:
             notes = [f"{NEVER_RUN}: {worst.check.report.cause}"]
         return replace(worst, check=replace(check, notes=tuple(notes)))
 
-    def _is_never_run(self, record: Record) -> bool:
+    def _is_never_run(self, record: FunctionRecord) -> bool:
         """Code that runs no backward at all is asking about the calls that it makes."""
         is_reverse = record.usage.modes == {Mode.REVERSE}
         return (
@@ -220,7 +226,9 @@ def _collectives_refused() -> Iterator[None]:
         yield
 
 
-def _other_processes(jobs: Sequence[CallCheck], worker: isolation.Worker) -> list[Place]:
+def _other_processes(
+    jobs: Sequence[CallCheck], worker: isolation.WorkerProcess
+) -> list[CheckRunner]:
     adapter = jobs[0].snapshot.callee.adapter
 
     def in_worker(job: CallCheck) -> Outcome:
@@ -235,7 +243,7 @@ def _other_processes(jobs: Sequence[CallCheck], worker: isolation.Worker) -> lis
     return [isolation.in_a_fork, in_worker]
 
 
-def _outcome(job: CallCheck, places: list[Place]) -> Outcome | None:
+def _outcome(job: CallCheck, places: list[CheckRunner]) -> Outcome | None:
     """From the first place that takes the job. One that declines is not asked again."""
     while places:
         try:
@@ -254,18 +262,18 @@ def _outcome(job: CallCheck, places: list[Place]) -> Outcome | None:
     return None
 
 
-def _is_dispensable(sample: Sample) -> bool:
+def _is_dispensable(sample: SampledCall) -> bool:
     """A saturated or blank call may settle nothing, where an ordinary one of its kind has."""
-    return sample.need in (Need.EXTREME, Need.LATER) or bool(sample.snapshot.uniform)
+    return sample.need in (Priority.EXTREME, Priority.LATER) or bool(sample.snapshot.uniform)
 
 
-def _with_all_warnings(report: Report, passed: Mapping[Sample, Report]) -> Report:
+def _with_all_warnings(report: Report, passed: Mapping[SampledCall, Report]) -> Report:
     contracts = {c.name: c for c in report.contracts}
     contracts |= {c.name: c for each in passed.values() for c in each.contracts if c.problem}
     return replace(report, contracts=tuple(contracts.values()))
 
 
-def _blind_spots(passed: Mapping[Sample, Report], names: Mapping[str, str]) -> list[str]:
+def _blind_spots(passed: Mapping[SampledCall, Report], names: Mapping[str, str]) -> list[str]:
     """Those that every call has."""
     each = [list(_blind_spots_of(x.snapshot, report, names)) for x, report in passed.items()]
     return [spot for spot in each[0] if all(spot in spots for spots in each)]
@@ -289,7 +297,7 @@ def _rank(finding: _Found) -> tuple[int, float]:
     return WORST_FIRST.index(check.verdict), -max(norms, default=0.0) if check.report else 0.0
 
 
-def _coverage(record: Record, failed: int, passed: int, extra: int) -> Iterator[str]:
+def _coverage(record: FunctionRecord, failed: int, passed: int, extra: int) -> Iterator[str]:
     selection = record.selection
     if failed and passed:
         yield f"it fails on {failed} of the calls that were checked, and passes on {passed}"
@@ -299,7 +307,7 @@ def _coverage(record: Record, failed: int, passed: int, extra: int) -> Iterator[
         yield f"{selection.beyond_cap:,} calls were not checked: their settings never stop changing"
     left = [trait for trait, gap in selection.missed.items() if gap is Gap.OVER_BUDGET]
     if left and not record.gaps:
-        places = sum(trait.need == Need.PLACE for trait in left)
+        places = sum(trait.need == Priority.PLACE for trait in left)
         what = f"its calls from {places} places" if places else "some further calls"
         yield f"{what} did not fit in the memory budget, which --memory raises"
 

@@ -5,12 +5,12 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from ..findings import Check
-from ..options import Names, UserFunction, listed
+from ..options import NameOrNames, UserFunction, listed
 from ..report import Verdict
 from ..steps.declarations import Declarations
-from .conclusion import Results
+from .conclusion import WatchResults
 from .session import Watch
-from .settings import MEMORY, Settings
+from .settings import MEMORY, WatchSettings
 
 NOTHING = "no gradient was taken, so nothing was checked"
 
@@ -19,7 +19,7 @@ class WatchReport:
     """True only on a pass."""
 
     def __init__(self) -> None:
-        self._results = Results()
+        self._results = WatchResults()
 
     @property
     def steps(self) -> Sequence[Check]:
@@ -56,9 +56,9 @@ class WatchReport:
 @contextmanager
 def watch(
     *,
-    only: Names = (),
-    skip: Names = (),
-    surrogates: Names = (),
+    only: NameOrNames = (),
+    skip: NameOrNames = (),
+    surrogates: NameOrNames = (),
     references: Mapping[str, UserFunction] | None = None,
     steps: int | None = None,
     memory: float = MEMORY,
@@ -66,9 +66,9 @@ def watch(
     seed: int = 0,
     require: float | None = None,
     accept: float | None = None,
-    modes: Names = (),
+    modes: NameOrNames = (),
     strict: bool = False,
-    waive: Names = (),
+    waive: NameOrNames = (),
     max_calls: int | None = None,
     max_seconds: float | None = None,
     trace: bool = False,
@@ -90,7 +90,7 @@ def watch(
         listed(only), listed(skip), listed(surrogates), {}, references or {}
     )
     declarations, waived = declarations.with_waivers(listed(waive))
-    settings = Settings(
+    settings = WatchSettings(
         declarations,
         steps,
         memory,

@@ -30,7 +30,7 @@ _FLOAT_OPS = {
 
 
 @dataclass(frozen=True, eq=False)
-class Tensor:
+class NetTensor:
     """A value in the network. Its methods and arithmetic add ops."""
 
     builder: "Builder"
@@ -68,33 +68,33 @@ class Tensor:
         """The value, which must follow from shapes, constants and parameters alone."""
         return self.builder.evaluate(self.name)
 
-    def like(self, value: "Operand") -> "Tensor":
+    def like(self, value: "Operand") -> "NetTensor":
         """A number or an array as a constant of this tensor's type."""
-        if isinstance(value, Tensor):
+        if isinstance(value, NetTensor):
             return value
         return self.builder.constant(np.asarray(value, self.dtype))
 
-    def op(self, kind: str, *others: "Tensor | None", **attrs: Any) -> "Tensor":
+    def op(self, kind: str, *others: "NetTensor | None", **attrs: Any) -> "NetTensor":
         """The op of this type that has this tensor as its first input."""
-        result: Tensor = self.builder.apply(kind, [self, *others], attrs)
+        result: NetTensor = self.builder.apply(kind, [self, *others], attrs)
         return result
 
-    def reshape(self, *shape: int) -> "Tensor":
+    def reshape(self, *shape: int) -> "NetTensor":
         return self if shape == self.shape else self.op("reshape", shape=list(shape))
 
-    def transpose(self, *axes: int) -> "Tensor":
+    def transpose(self, *axes: int) -> "NetTensor":
         return self if axes == tuple(range(self.ndim)) else self.op("transpose", axes=list(axes))
 
-    def take(self, indices: Array, axis: int) -> "Tensor":
+    def take(self, indices: Array, axis: int) -> "NetTensor":
         return self.op("gather", self.builder.constant(np.asarray(indices, np.int64)), axis=axis)
 
-    def part(self, axis: int, start: int, end: int) -> "Tensor":
+    def part(self, axis: int, start: int, end: int) -> "NetTensor":
         return self.op("slice", axes=[axis], starts=[start], ends=[end], steps=[1])
 
-    def flip(self, axis: int) -> "Tensor":
+    def flip(self, axis: int) -> "NetTensor":
         return self.op("slice", axes=[axis], starts=[-1], ends=[-self.shape[axis] - 1], steps=[-1])
 
-    def pad(self, margins: Sequence[Sequence[int]], value: float = 0) -> "Tensor":
+    def pad(self, margins: Sequence[Sequence[int]], value: float = 0) -> "NetTensor":
         """`margins` are those of the last axes. A negative one crops."""
         padded = self
         pairs = [[0, 0]] * (self.ndim - len(margins)) + [list(pair) for pair in margins]
@@ -106,59 +106,59 @@ class Tensor:
                 padded = padded.part(axis, -before, padded.shape[axis] + after)
         return padded
 
-    def detach(self) -> "Tensor":
+    def detach(self) -> "NetTensor":
         copy = self.op("reshape", shape=list(self.shape))
         self.builder.detached.add(copy.name)
         return copy
 
-    def cast(self, dtype: np.dtype[Any]) -> "Tensor":
+    def cast(self, dtype: np.dtype[Any]) -> "NetTensor":
         if dtype == self.dtype:
             return self
         if dtype.kind == "f":
             return self.op("cast_like", self.builder.constant(np.zeros((), dtype)))
         return replace(self.op("to_integer", through=dtype.name), dtype=dtype)
 
-    def binary(self, operation: str, other: "Operand") -> "Tensor":
+    def binary(self, operation: str, other: "Operand") -> "NetTensor":
         if self.is_float:
             return self.op(_FLOAT_OPS[operation], self.like(other))
         wide = self.op("integer_binary", self.like(other), operation=operation)
         overflows = operation in ("add", "subtract", "multiply")
         return wide.cast(self.dtype) if overflows else replace(wide, dtype=self.dtype)
 
-    def compare(self, relation: str, other: "Operand") -> "Tensor":
+    def compare(self, relation: str, other: "Operand") -> "NetTensor":
         return replace(self.op("compare", self.like(other), relation=relation), dtype=np.dtype("?"))
 
-    def __add__(self, other: "Operand") -> "Tensor":
+    def __add__(self, other: "Operand") -> "NetTensor":
         return self.binary("add", other)
 
-    def __sub__(self, other: "Operand") -> "Tensor":
+    def __sub__(self, other: "Operand") -> "NetTensor":
         return self.binary("subtract", other)
 
-    def __mul__(self, other: "Operand") -> "Tensor":
+    def __mul__(self, other: "Operand") -> "NetTensor":
         if isinstance(other, float) and self.is_float:
             return self if other == 1 else self.op("scale", scale=other)
         return self.binary("multiply", other)
 
-    def __truediv__(self, other: "Operand") -> "Tensor":
+    def __truediv__(self, other: "Operand") -> "NetTensor":
         return self.binary("divide", other)
 
     __radd__, __rmul__ = __add__, __mul__
 
-    def __rsub__(self, other: "Operand") -> "Tensor":
+    def __rsub__(self, other: "Operand") -> "NetTensor":
         return self.like(other) - self
 
-    def __rtruediv__(self, other: "Operand") -> "Tensor":
+    def __rtruediv__(self, other: "Operand") -> "NetTensor":
         return self.like(other) / self
 
-    def __neg__(self) -> "Tensor":
+    def __neg__(self) -> "NetTensor":
         return self * -1.0 if self.is_float else self.like(0) - self
 
 
-class Tensors(tuple[Tensor, ...]):
+class TensorSequence(tuple[NetTensor, ...]):
     """An ONNX sequence. It exists only while loading."""
 
 
-Operand = Tensor | float | np.ndarray[Any, Any]
+Operand = NetTensor | float | np.ndarray[Any, Any]
 
 
 class Builder:
@@ -179,22 +179,22 @@ class Builder:
         self._taken = set(reserved)
         self._counts: dict[str, int] = {}
 
-    def declare(self, name: str, shape: Shape, dtype: np.dtype[Any]) -> Tensor:
+    def declare(self, name: str, shape: Shape, dtype: np.dtype[Any]) -> NetTensor:
         require(len(shape) <= MAX_AXES, f"a tensor may have at most {MAX_AXES} axes")
         self.specs[name] = Spec(shape, dtype if dtype.kind == "f" else np.dtype("int64"))
-        return Tensor(self, name, dtype)
+        return NetTensor(self, name, dtype)
 
-    def constant(self, value: Array, name: str = "") -> Tensor:
+    def constant(self, value: Array, name: str = "") -> NetTensor:
         tensor = self.declare(name or self.fresh_name("constant"), value.shape, value.dtype)
         self.constants[tensor.name] = np.asarray(value, tensor.spec.dtype, order="C")
         return tensor
 
-    def store(self, value: Array, name: str, *, learnt: bool) -> Tensor:
+    def store(self, value: Array, name: str, *, learnt: bool) -> NetTensor:
         self.stored[name] = value
         self.learnt.update([name] if learnt else [])
         return self.declare(name, value.shape, value.dtype)
 
-    def apply(self, kind: str, inputs: Sequence[Tensor | None], attrs: Mapping[str, Any]) -> Any:
+    def apply(self, kind: str, inputs: Sequence[NetTensor | None], attrs: Mapping[str, Any]) -> Any:
         """Gives a tensor, or a list for an operator that must have several outputs."""
         slots = registry.find(registry.standard_name(kind)).outputs
         names = [self.fresh_name(kind) for k, slot in enumerate(slots) if not (k and slot.optional)]
@@ -203,10 +203,10 @@ class Builder:
             return self.constant(self._run(ops, names[0]), names[0])
         for op in ops:
             self._append(op)
-        tensors = [Tensor(self, name, self.specs[name].dtype) for name in names]
+        tensors = [NetTensor(self, name, self.specs[name].dtype) for name in names]
         return tensors if len(tensors) > 1 else tensors[0]
 
-    def named(self, tensor: Tensor, name: str, *, computed: bool = False) -> Tensor:
+    def named(self, tensor: NetTensor, name: str, *, computed: bool = False) -> NetTensor:
         """`tensor` under another name. If `computed`, an op writes it even if it is a constant."""
         if tensor.is_constant and not computed:
             self.constants[name], self.specs[name] = self.constants[tensor.name], tensor.spec
@@ -283,7 +283,7 @@ class Builder:
     def _create(
         self,
         kind: str,
-        inputs: Sequence[Tensor | None],
+        inputs: Sequence[NetTensor | None],
         outputs: list[str],
         attrs: Mapping[str, Any],
     ) -> list[Op]:

@@ -12,7 +12,7 @@ from ...graph.limits import MAX_DEPTH, MAX_OPS
 from .plugins import PLUGIN_CONVERTERS
 from .reader import all_nodes, first_line
 
-_Key = tuple[str, str, str]
+_FunctionKey = tuple[str, str, str]
 
 
 def inlined(model: onnx.ModelProto) -> onnx.ModelProto:
@@ -45,9 +45,11 @@ def inlined(model: onnx.ModelProto) -> onnx.ModelProto:
 def _require_within_limits(graph: onnx.GraphProto, functions: Sequence[onnx.FunctionProto]) -> None:
     """Counts what inlining would give, and visits each function once."""
     bodies = {(f.domain, f.name, f.overload): f for f in functions}
-    sizes: dict[_Key, tuple[int, int]] = {}
+    sizes: dict[_FunctionKey, tuple[int, int]] = {}
 
-    def size(body: onnx.GraphProto | onnx.FunctionProto, callers: list[_Key]) -> tuple[int, int]:
+    def size(
+        body: onnx.GraphProto | onnx.FunctionProto, callers: list[_FunctionKey]
+    ) -> tuple[int, int]:
         """The nodes, and the bytes that calls add."""
         require(len(callers) <= MAX_DEPTH, f"its functions may be nested at most {MAX_DEPTH} deep")
         nodes, added = 0, body.ByteSize() if callers else 0

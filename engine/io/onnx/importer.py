@@ -22,7 +22,7 @@ from ...graph.network import Network
 from ...graph.op import EMPTY, label
 from ...graph.pruning import prune
 from . import reader
-from .builder import Builder, Tensor, Tensors
+from .builder import Builder, NetTensor, TensorSequence
 from .converters import CONVERTERS
 from .exporters.dynamo import call_of
 from .inputs import id_range
@@ -35,24 +35,24 @@ DEFINED_BY_OTHERS = {"Attention", "GroupNormalization", "RMSNormalization", "Rot
 SUPPORTED = {*CONVERTERS, *DEFINED_BY_OTHERS, "If"}
 _SIZED_BY_DATA = {"Compress", "NonMaxSuppression", "NonZero", "Unique"}
 
-Scope = MutableMapping[str, Any]
-"""A `Tensor` for each name, or `Tensors`."""
+NameScope = MutableMapping[str, Any]
+"""A `NetTensor` for each name, or `TensorSequence`."""
 
 
 @dataclass(frozen=True)
-class Storage:
+class StoragePolicy:
     """How a model's stored tensors become variables, alike for every size of its inputs."""
 
     rule: ParameterRule
     fed: Mapping[str, Array]
     """These take the place of stored values, in every use."""
-    names: dict[reader.Place, str] = field(default_factory=dict)
+    names: dict[reader.TensorPath, str] = field(default_factory=dict)
     """Given as tensors are met, since those of two subgraphs may have one name."""
-    values: dict[reader.Place, tuple[Array, bool]] = field(default_factory=dict)
+    values: dict[reader.TensorPath, tuple[Array, bool]] = field(default_factory=dict)
     """Each value and whether it is learnt. All sizes share the array, which training changes."""
 
     def settled(
-        self, place: reader.Place, stored: Array, *, is_initializer: bool
+        self, place: reader.TensorPath, stored: Array, *, is_initializer: bool
     ) -> tuple[Array, bool]:
         name = self.names[place]
         learnt = self.rule.is_parameter(place[-1], stored, is_initializer=is_initializer)
@@ -63,7 +63,7 @@ class Storage:
 
 
 def convert_model(
-    model: onnx.ModelProto, path: Path, storage: Storage, shapes: Mapping[str, Shape]
+    model: onnx.ModelProto, path: Path, storage: StoragePolicy, shapes: Mapping[str, Shape]
 ) -> Network:
     """`shapes` has that of each input."""
     graph = model.graph
@@ -75,7 +75,7 @@ def convert_model(
         require(name not in ("", EMPTY), f"the name {name!r} is reserved")
 
     builder = Builder([*names, *storage.names.values()])
-    scope: dict[str, Tensor] = {}
+    scope: dict[str, NetTensor] = {}
     for entry in reader.inputs_of(graph):
         with located(f"input {entry.name!r}"):
             dtype = reader.dtype_of(entry.type.tensor_type.elem_type)
@@ -135,12 +135,17 @@ def _key(node: onnx.NodeProto) -> tuple[str, str]:
 
 class _Walker:
     def __init__(
-        self, builder: Builder, path: Path, opset: int, storage: Storage, within: reader.Place = ()
+        self,
+        builder: Builder,
+        path: Path,
+        opset: int,
+        storage: StoragePolicy,
+        within: reader.TensorPath = (),
     ) -> None:
         self.builder, self.path, self.opset, self.storage = builder, path, opset, storage
         self.within = within
 
-    def model_graph(self, graph: onnx.GraphProto, scope: Scope) -> None:
+    def model_graph(self, graph: onnx.GraphProto, scope: NameScope) -> None:
         """The top level, whose tensors keep their names."""
         for tensor in graph.initializer:
             scope[tensor.name] = self._initializer(tensor)
@@ -164,7 +169,7 @@ class _Walker:
                 fresh = {name for op in self.builder.ops[first_op:] for name in op.writes}
                 renames: dict[str, str] = {}
                 for name, tensor in results.items():
-                    if isinstance(tensor, Tensors):
+                    if isinstance(tensor, TensorSequence):
                         require(name not in outputs, "a sequence as an output is not supported")
                         scope[name] = tensor
                         continue
@@ -179,12 +184,12 @@ class _Walker:
                         scope[name] = self.builder.named(tensor, name, computed=name in outputs)
                 self.builder.rename(renames, first_op)
 
-    def _initializer(self, tensor: onnx.TensorProto) -> Tensor:
+    def _initializer(self, tensor: onnx.TensorProto) -> NetTensor:
         with located(f"initializer {tensor.name!r}"):
             read = partial(reader.read_tensor, tensor, self.path)
             return self._stored(tensor.name, read, is_initializer=True)
 
-    def _stored(self, name: str, read: Callable[[], Array], *, is_initializer: bool) -> Tensor:
+    def _stored(self, name: str, read: Callable[[], Array], *, is_initializer: bool) -> NetTensor:
         storage, place = self.storage, (*self.within, name)
         if place not in storage.rule.places:  # of a function, so it could not be saved
             return self.builder.constant(
@@ -199,7 +204,7 @@ class _Walker:
             return self.builder.store(value, name, learnt=learnt)
         return self.builder.constant(value, name)
 
-    def _node(self, node: onnx.NodeProto, scope: Scope) -> dict[str, Any]:
+    def _node(self, node: onnx.NodeProto, scope: NameScope) -> dict[str, Any]:
         for name in node.input:
             require(not name or name in scope, f"reads {name!r}, which nothing before it defines")
         inputs = [scope.get(name) for name in node.input]
@@ -234,21 +239,24 @@ class _Walker:
         return attrs
 
     def _by_plugin(
-        self, converter: Callable[..., Any], node: onnx.NodeProto, inputs: Sequence[Tensor | None]
-    ) -> dict[str, Tensor]:
+        self,
+        converter: Callable[..., Any],
+        node: onnx.NodeProto,
+        inputs: Sequence[NetTensor | None],
+    ) -> dict[str, NetTensor]:
         attrs = self._attributes(node)
         with user_code(f"the converter of {node.op_type}"):
             result = converter(*inputs, **attrs)
         results = list(result) if isinstance(result, list | tuple) else [result]
         named = [(name, k) for k, name in enumerate(node.output) if name]
-        fits = all(k < len(results) and isinstance(results[k], Tensor) for _, k in named)
+        fits = all(k < len(results) and isinstance(results[k], NetTensor) for _, k in named)
         require(
             fits, f"its converter must return a tensor for each of its {len(node.output)} outputs"
         )
         return {name: results[k] for name, k in named}
 
     def _vet(
-        self, node: onnx.NodeProto, scope: Scope
+        self, node: onnx.NodeProto, scope: NameScope
     ) -> tuple[onnx.defs.OpSchema, dict[str, np.dtype[Any]]]:
         """Has onnx check the node's attributes, arity and types. Gives its outputs' types."""
         require(onnx.defs.has(node.op_type, self.opset), f"does not exist in opset {self.opset}")
@@ -264,7 +272,7 @@ class _Walker:
         return schema, {name: reader.dtype_of(code) for name, code in codes.items() if code}
 
     def _converted(
-        self, node: onnx.NodeProto, inputs: Sequence[Tensor | None], attrs: dict[str, Any]
+        self, node: onnx.NodeProto, inputs: Sequence[NetTensor | None], attrs: dict[str, Any]
     ) -> list[Any]:
         converter = CONVERTERS[node.op_type]
         parameters = inspect.signature(converter).parameters
@@ -278,13 +286,13 @@ class _Walker:
             )
         results = result if isinstance(result, list) else [result]
         return [
-            r if isinstance(r, Tensor | Tensors) else self.builder.constant(np.asarray(r))
+            r if isinstance(r, NetTensor | TensorSequence) else self.builder.constant(np.asarray(r))
             for r in results
         ]
 
     def _branch(
-        self, node: onnx.NodeProto, attrs: dict[str, Any], scope: Scope
-    ) -> list[Tensor | None]:
+        self, node: onnx.NodeProto, attrs: dict[str, Any], scope: NameScope
+    ) -> list[NetTensor | None]:
         condition = scope[node.input[0]]
         require(condition.spec.size == 1, f"its condition has shape {condition.spec}")
         name = "then_branch" if condition.known().item() else "else_branch"
@@ -299,8 +307,8 @@ class _Walker:
         )
 
     def _definition(
-        self, node: onnx.NodeProto, schema: Any, inputs: Sequence[Tensor | None]
-    ) -> list[Tensor | None]:
+        self, node: onnx.NodeProto, schema: Any, inputs: Sequence[NetTensor | None]
+    ) -> list[NetTensor | None]:
         require(not schema.deprecated, f"is deprecated in opset {self.opset}")
         version = max(
             v for v in schema.context_dependent_function_opset_versions if v <= self.opset
@@ -325,8 +333,8 @@ class _Walker:
         )
 
     def _body(
-        self, nodes: Sequence[onnx.NodeProto], outputs: Sequence[str], scope: Scope
-    ) -> list[Tensor | None]:
+        self, nodes: Sequence[onnx.NodeProto], outputs: Sequence[str], scope: NameScope
+    ) -> list[NetTensor | None]:
         for node in nodes:
             with located(node.op_type):
                 require(
@@ -339,7 +347,7 @@ class _Walker:
         return [scope.get(name) for name in outputs]
 
 
-def _type(tensor: Tensor | Tensors, shape: Shape | None = None) -> onnx.TypeProto:
-    if isinstance(tensor, Tensors):
+def _type(tensor: NetTensor | TensorSequence, shape: Shape | None = None) -> onnx.TypeProto:
+    if isinstance(tensor, TensorSequence):
         return helper.make_sequence_type_proto(_type(tensor[0]))
     return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(tensor.dtype), shape)

@@ -13,11 +13,11 @@ from ...runtime.feed import Fed, by_own_names
 from . import notes, reader
 from .exporters import Record
 from .functions import inlined
-from .importer import Storage, convert_model, require_supported
+from .importer import StoragePolicy, convert_model, require_supported
 from .inputs import dimensions, input_shapes
 from .opsets import upgraded
 from .parameters import ParameterRule
-from .writer import Writer
+from .writer import ModelWriter
 
 
 class Model:
@@ -37,7 +37,7 @@ class Model:
         values = {name: fed.array for name, fed in self.feed.items()}
         # Weights that were trained while two tensors were merged hold for both.
         merged = {name: values[kept] for name, kept in record.copies.items() if kept in values}
-        self._storage = Storage(ParameterRule(saved, record), merged | values)
+        self._storage = StoragePolicy(ParameterRule(saved, record), merged | values)
 
     @property
     def declared(self) -> dict[str, tuple[int | None, ...]]:
@@ -68,8 +68,8 @@ class Model:
     def training_notes(self, learnt: list[str]) -> list[str]:
         return [f"{self.path}: {note}" for note in notes.on_training(self._storage.rule, learnt)]
 
-    def writer(self, new: Collection[str]) -> Writer:
-        return Writer(self._saved, self.path, self._storage.names, new)
+    def writer(self, new: Collection[str]) -> ModelWriter:
+        return ModelWriter(self._saved, self.path, self._storage.names, new)
 
     def _notes(self, network: Network) -> Iterator[str]:
         types = set(self._types())

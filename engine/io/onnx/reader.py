@@ -13,7 +13,7 @@ from onnx.checker import ValidationError
 from ....kernels.arrays import Array
 from ....kernels.errors import InputError, require
 
-Place = tuple[str, ...]
+TensorPath = tuple[str, ...]
 """Of a stored tensor: the outputs and the attribute of each node around it, and then its name."""
 
 STANDARD_DOMAINS = ("", "ai.onnx")
@@ -118,8 +118,8 @@ def all_tensors(graph: onnx.GraphProto | onnx.FunctionProto) -> Iterator[TensorP
 
 
 def stored_tensors(
-    graph: onnx.GraphProto, within: Place = ()
-) -> Iterator[tuple[Place, TensorProto]]:
+    graph: onnx.GraphProto, within: TensorPath = ()
+) -> Iterator[tuple[TensorPath, TensorProto]]:
     """Those that a feed or training can replace: initializers, and the top level's constants."""
     yield from (((*within, tensor.name), tensor) for tensor in graph.initializer)
     for node in graph.node:

@@ -12,18 +12,22 @@ from ....kernels.arrays import Array, to_host
 from ....kernels.errors import located, require
 from ..files import replacing
 from . import reader
-from .reader import Place
+from .reader import TensorPath
 
 _MOST_BYTES = onnx.checker.MAXIMUM_PROTOBUF - (1 << 26)
 """Of the tensors in one file. Protobuf's limit is for the graph too."""
 _LEAST_EXTERNAL = 1 << 10
 
 
-class Writer:
+class ModelWriter:
     """It reads all that it needs at once, so the original may be gone by the time it saves."""
 
     def __init__(
-        self, model: onnx.ModelProto, source: Path, names: Mapping[Place, str], new: Collection[str]
+        self,
+        model: onnx.ModelProto,
+        source: Path,
+        names: Mapping[TensorPath, str],
+        new: Collection[str],
     ) -> None:
         """`names` are those of the stored tensors as variables. `save` must get the `new` ones."""
         self._model, self._names = model, names

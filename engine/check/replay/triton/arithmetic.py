@@ -19,7 +19,7 @@ Pull = Callable[[Array], Array]
 """From a result's adjoint to an operand's."""
 
 
-class Block(TensorHandle):  # type: ignore[misc]
+class TritonBlock(TensorHandle):  # type: ignore[misc]
     moves = False
     """Whether it depends on the inputs being differentiated."""
     adjoint: Array | None = None
@@ -58,8 +58,10 @@ class Arithmetic:
                 return rounded(values, name, toward_zero)
         return values
 
-    def result(self, values: Array, dtype: Any, pulls: Sequence[tuple[Any, Pull]] = ()) -> Block:
-        block = Block(values, dtype)
+    def result(
+        self, values: Array, dtype: Any, pulls: Sequence[tuple[Any, Pull]] = ()
+    ) -> TritonBlock:
+        block = TritonBlock(values, dtype)
         if self.tape is not None:
             moving = [(x, pull) for x, pull in pulls if getattr(x, "moves", False)]
             if moving:
@@ -67,7 +69,7 @@ class Arithmetic:
                 self.tape.append(partial(_pull_back, block, moving))
         return block
 
-    def applied(self, name: str, *operands: Any) -> Block:
+    def applied(self, name: str, *operands: Any) -> TritonBlock:
         """Element by element, on operands of one type."""
         function, *slopes = RULES[name]
         arguments, dtype = [x.data for x in operands], operands[0].dtype.scalar
@@ -80,7 +82,7 @@ class Arithmetic:
         pulls = [(x, partial(pull, slope)) for x, slope in zip(operands, slopes)]
         return self.result(self.narrowed(exact, dtype.name, name), dtype, pulls)
 
-    def rearranged(self, block: Any, rearrange: Callable[[Array], Array]) -> Block:
+    def rearranged(self, block: Any, rearrange: Callable[[Array], Array]) -> TritonBlock:
         """`rearrange` may move, drop and repeat the elements."""
 
         def pull(adjoint: Array) -> Array:
@@ -90,19 +92,19 @@ class Arithmetic:
 
         return self.result(rearrange(block.data), block.dtype.scalar, [(block, pull)])
 
-    def chosen(self, condition: Array, first: Any, second: Any) -> Block:
+    def chosen(self, condition: Array, first: Any, second: Any) -> TritonBlock:
         pulls = [
             (first, lambda adjoint: np.where(condition, adjoint, 0.0)),
             (second, lambda adjoint: np.where(condition, 0.0, adjoint)),
         ]
         return self.result(np.where(condition, first.data, second.data), second.dtype.scalar, pulls)
 
-    def summed(self, block: Any, axis: int) -> Block:
+    def summed(self, block: Any, axis: int) -> TritonBlock:
         total, dtype = block.data.sum(axis, keepdims=True), block.dtype.scalar
         pull = partial(np.broadcast_to, shape=block.data.shape)
         return self.result(self.narrowed(total, dtype.name, "sum"), dtype, [(block, pull)])
 
-    def product(self, left: Any, right: Any, addend: Any, is_tf32: bool) -> Block:
+    def product(self, left: Any, right: Any, addend: Any, is_tf32: bool) -> TritonBlock:
         a, b, dtype = left.data, right.data, addend.dtype.scalar
         if is_tf32 and left.dtype.scalar == tl.float32:  # a tensor core ignores the last bits
             a, b = (self.narrowed(x, "tf32", "dot", toward_zero=True) for x in (a, b))
@@ -114,7 +116,7 @@ class Arithmetic:
         return self.result(self.narrowed(a @ b + addend.data, dtype.name, "dot"), dtype, pulls)
 
 
-def _pull_back(block: Block, pulls: Sequence[tuple[Block, Pull]]) -> None:
+def _pull_back(block: TritonBlock, pulls: Sequence[tuple[TritonBlock, Pull]]) -> None:
     if block.adjoint is not None:
         for operand, pull in pulls:
             operand.receive(pull(block.adjoint))

@@ -9,7 +9,7 @@ import torch
 
 from .....kernels.arrays import Array
 
-Rule = tuple[Callable[..., Array], ...]
+DerivativeRule = tuple[Callable[..., Array], ...]
 """A function, and then its derivative by each argument, from the arguments and the result."""
 
 
@@ -26,12 +26,12 @@ def _share(mine: Array, other: Array, result: Array) -> Array:
     return (mine == result) / (1.0 + (other == result))
 
 
-def _extreme(function: Callable[..., Array]) -> Rule:
+def _extreme(function: Callable[..., Array]) -> DerivativeRule:
     return function, lambda a, b, y: _share(a, b, y), lambda a, b, y: _share(b, a, y)
 
 
 _LN2, _LN10, _ERF = math.log(2), math.log(10), 2 / math.sqrt(math.pi)
-RULES: dict[str, Rule] = {
+RULES: dict[str, DerivativeRule] = {
     "add": (np.add, lambda a, b, y: 1.0, lambda a, b, y: 1.0),
     "sub": (np.subtract, lambda a, b, y: 1.0, lambda a, b, y: -1.0),
     "mul": (np.multiply, lambda a, b, y: b, lambda a, b, y: a),

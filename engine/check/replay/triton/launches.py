@@ -20,7 +20,7 @@ from ...frameworks.layout import extent
 from ...patching import patched
 from ..kernels import listeners, state
 from .arithmetic import Arithmetic
-from .memory import Operand, Storage
+from .memory import Storage, TensorArgument
 from .programs import Descriptor, run_programs
 
 REMEMBERED = 2**25
@@ -139,7 +139,7 @@ def _on_host(launch: Launch) -> None:
     """In the kernel's own types, on a float64 copy of each storage."""
     storages: dict[tuple[int, Any], tuple[Any, Storage]] = {}
 
-    def operand(name: str, tensor: Any) -> Operand:
+    def operand(name: str, tensor: Any) -> TensorArgument:
         key = tensor.untyped_storage()._cdata, tensor.dtype
         if key not in storages:
             flat = torch.empty(0, dtype=tensor.dtype, device="cpu").set_(tensor.untyped_storage())
@@ -147,7 +147,7 @@ def _on_host(launch: Launch) -> None:
             storages[key] = flat, Storage(flat.to(held, copy=True).numpy())
         size = extent(tensor.shape, tensor.stride()) if tensor.numel() else 0
         dtype = str(tensor.dtype).removeprefix("torch.")
-        return Operand(name, storages[key][1], tensor.storage_offset(), size, dtype)
+        return TensorArgument(name, storages[key][1], tensor.storage_offset(), size, dtype)
 
     with _disable_current_modes(), torch._C.DisableTorchFunction():
         launch = launch.mapped(torch.Tensor, operand)
@@ -161,10 +161,10 @@ def _on_host(launch: Launch) -> None:
 def _effects(launch: Launch, storages: list[Storage]) -> list[_Effect]:
     """A check repeats most launches many times. One that would read the same is not run again."""
 
-    def outline(_name: str, x: Operand) -> object:
+    def outline(_name: str, x: TensorArgument) -> object:
         return storages.index(x.storage), x.storage.values.size, x.start, x.extent, x.dtype
 
-    key = launch.kernel, launch.grid, repr(launch.mapped(Operand, outline).arguments)
+    key = launch.kernel, launch.grid, repr(launch.mapped(TensorArgument, outline).arguments)
     memory = state.remembered
     for effects in memory.get(key, []) if memory is not None else ():
         if all(x.values[e.is_read].tobytes() == e.read for x, e in zip(storages, effects)):

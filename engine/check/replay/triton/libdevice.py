@@ -6,7 +6,7 @@ from typing import Any
 import triton.language as tl
 from triton.runtime.interpreter import interpreter_semantic as semantic
 
-from .arithmetic import Block
+from .arithmetic import TritonBlock
 from .functions import PREDICATES, rule_for
 
 MODULES = tuple(f"triton.language.extra.{name}libdevice" for name in ("", "cuda.", "hip."))
@@ -15,7 +15,7 @@ MODULES = tuple(f"triton.language.extra.{name}libdevice" for name in ("", "cuda.
 def call(name: str, *arguments: Any, **_: Any) -> Any:
     tensors, builder = list(map(semantic.to_tensor, arguments)), semantic.builder
     if name in PREDICATES:
-        result = Block(PREDICATES[name](tensors[0].handle.data), tl.int1)
+        result = TritonBlock(PREDICATES[name](tensors[0].handle.data), tl.int1)
         return tl.tensor(
             result, tensors[0].type.with_element_ty(tl.int1) if tensors[0].shape else tl.int1
         )

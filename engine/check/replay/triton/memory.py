@@ -37,7 +37,7 @@ class Storage:
 
 
 @dataclass(frozen=True)
-class Operand:
+class TensorArgument:
     """A tensor that is passed to a kernel."""
 
     name: str
@@ -50,23 +50,23 @@ class Operand:
 
 @dataclass(frozen=True)
 class Access:
-    operand: Operand
+    operand: TensorArgument
     lanes: Array
     """Flat positions in the block."""
     elements: Array
 
 
 @dataclass
-class Memory:
+class LaunchMemory:
     where: Callable[[], str]
     """The kernel's line that is running."""
     program: int = 0
     holds_a_lock: bool = False
     """Whether the last value that this program swapped in atomically was other than 0."""
     breaches: dict[str, str] = field(default_factory=dict)
-    _operands: list[tuple[Operand, int]] = field(default_factory=list)
+    _operands: list[tuple[TensorArgument, int]] = field(default_factory=list)
 
-    def address_of(self, operand: Operand, itemsize: int) -> int:
+    def address_of(self, operand: TensorArgument, itemsize: int) -> int:
         self._operands.append((operand, itemsize))
         return (len(self._operands) << _REGION) + (1 << _REGION - 1)
 
@@ -112,7 +112,7 @@ class Memory:
         storage.values[elements] = values
         storage.writers[elements] = self.program
 
-    def _vetted(self, operand: Operand, lanes: Array, offsets: Array, verb: str) -> Access:
+    def _vetted(self, operand: TensorArgument, lanes: Array, offsets: Array, verb: str) -> Access:
         elements = operand.start + offsets
         if offsets.min() >= 0 and offsets.max() < operand.extent:
             return Access(operand, lanes, elements)

@@ -19,9 +19,9 @@ from triton.runtime.jit import JITFunction
 
 from ...patching import patched_on_this_thread
 from . import libdevice, reductions, shortcuts
-from .arithmetic import Arithmetic, Block
-from .builder import Builder, itemsize
-from .memory import Operand
+from .arithmetic import Arithmetic, TritonBlock
+from .builder import TritonBuilder, itemsize
+from .memory import TensorArgument
 from .source import loop, runnable
 
 _TYPES = {
@@ -49,8 +49,8 @@ def run_programs(
     grid: tuple[int, ...],
     arithmetic: Arithmetic,
 ) -> Mapping[str, str]:
-    """Returns the contracts that they broke. Tensors are given as `Operand`s."""
-    builder, size = Builder(arithmetic), (*grid, 1, 1)[:3]
+    """Returns the contracts that they broke. Tensors are given as `TensorArgument`s."""
+    builder, size = TritonBuilder(arithmetic), (*grid, 1, 1)[:3]
     annotations = inspect.get_annotations(kernel)
     with _one_at_a_time, _interpreted_by(builder), np.errstate(all="ignore"):
         given = {
@@ -65,11 +65,11 @@ def run_programs(
     return builder.memory.breaches
 
 
-def _as_argument(builder: Builder, value: Any) -> Any:
-    if isinstance(value, Operand):
+def _as_argument(builder: TritonBuilder, value: Any) -> Any:
+    if isinstance(value, TensorArgument):
         element = _TYPES.get(value.dtype) or getattr(tl, value.dtype)
         address = np.array([builder.memory.address_of(value, itemsize(element))], np.uint64)
-        return tl.tensor(Block(address, pointer := tl.pointer_type(element)), pointer)
+        return tl.tensor(TritonBlock(address, pointer := tl.pointer_type(element)), pointer)
     if isinstance(value, Descriptor):
         base, shape, strides = (
             _as_argument(builder, x) for x in (value.base, value.shape, value.strides)
@@ -85,7 +85,7 @@ def _as_argument(builder: Builder, value: Any) -> Any:
 
 
 @contextmanager
-def _interpreted_by(builder: Builder) -> Iterator[None]:
+def _interpreted_by(builder: TritonBuilder) -> Iterator[None]:
     semantic, arithmetic = interpreter.interpreter_semantic, builder.arithmetic
 
     def call(_original: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import triton.language as tl
 
-from .arithmetic import Block
+from .arithmetic import TritonBlock
 
 _ARITHMETIC = {"add": np.add, "sub": np.subtract, "mul": np.multiply}
 _COMPARISONS = {"lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal}
@@ -44,15 +44,17 @@ def _binary(builder: Any, name: str, left: Any, right: Any) -> Any:
     if kinds == ("fp32", "fp32") and name in _ARITHMETIC:
         handle = builder.arithmetic.applied(name, left.handle, right.handle)
     elif kinds == ("int1", "int1") and name in _LOGIC:
-        handle = Block(_LOGIC[name](left.handle.data, right.handle.data), tl.int1)
+        handle = TritonBlock(_LOGIC[name](left.handle.data, right.handle.data), tl.int1)
     elif kinds[0] == "pointer" and kinds[1] in _INTEGERS and name == "add":
         handle = builder.create_addptr(left.handle, right.handle)
     elif {*kinds} <= {*_INTEGERS, "int"} and name not in _LOGIC:
         a, b = (x if type(x) is int else x.handle.data for x in (left, right))
         if name in _COMPARISONS:
-            handle = Block(_COMPARISONS[name](a, b), tl.int1)
+            handle = TritonBlock(_COMPARISONS[name](a, b), tl.int1)
         else:
-            handle = Block(_ARITHMETIC[name](a, b), tl.int64 if "int64" in kinds else tl.int32)
+            handle = TritonBlock(
+                _ARITHMETIC[name](a, b), tl.int64 if "int64" in kinds else tl.int32
+            )
     else:
         return None
     is_block = any(type(x) is tl.tensor and x.type.is_block() for x in (left, right))

@@ -11,7 +11,7 @@ from .....kernels.errors import printable
 from ...definitions import Definition
 from ...frameworks.plain import Tensor
 from ...replay.base import place
-from ...replay.tape import Entry, Kernel, Line, Op, Tap, View
+from ...replay.tape import AtenOp, KernelLaunch, Line, Tap, TapeEntry, View
 from ..ledger import Blame
 from .collectives import Message
 from .comparison import FLOOR, Comparison, Discrepancy, dot, length
@@ -147,17 +147,17 @@ class Inspection:
 
         return max(found, key=lateness, default=None)
 
-    def _consumers(self, tap: Tap) -> list[Entry]:
+    def _consumers(self, tap: Tap) -> list[TapeEntry]:
         graph = self.graph
         readers = graph.readers[tap.view.buffer]
         later = (x for x in readers if graph.positions[x] > graph.positions[tap])
         return [x for x in later if x in self._forward][::-1]
 
     @cached_property
-    def _forward(self) -> set[Entry]:
+    def _forward(self) -> set[TapeEntry]:
         return self.graph.sliced((y for y, _ in self.graph.losses), self.comparison.reading.words)
 
-    def _nodes_of(self, consumers: list[Entry]) -> list[Node]:
+    def _nodes_of(self, consumers: list[TapeEntry]) -> list[Node]:
         made = {view.buffer for entry in consumers for view in entry.writes}
         own = (x for x in self.graph.nodes if not x.is_call)
         return [x for x in own if any(y.view.buffer in made for y in x.outputs.values())]
@@ -175,7 +175,7 @@ class Inspection:
             why = "what its backward recomputes is not what its forward did"
         return Accusation(_blame_on(call, why), call)
 
-    def _of_consumers(self, tap: Tap, consumers: list[Entry]) -> Iterator[Accusation]:
+    def _of_consumers(self, tap: Tap, consumers: list[TapeEntry]) -> Iterator[Accusation]:
         graph = self.graph
         for entry in consumers:
             scope = graph.scopes[entry]
@@ -188,7 +188,7 @@ class Inspection:
             elif calls and not (is_input and graph.dys(calls[-1])):
                 why = "its forward reads a tensor that needs a gradient, and autograd does not know"
                 yield Accusation(_blame_on(calls[-1], why))
-            elif isinstance(entry, Kernel) and not calls:
+            elif isinstance(entry, KernelLaunch) and not calls:
                 why = "the kernel runs outside any autograd function, so no gradient passes it"
                 yield Accusation(
                     _blame(entry.launch.kernel.__name__, scope.line, scope.module, why)
@@ -208,7 +208,9 @@ class Inspection:
                 )
         for entry in consumers:
             scope = graph.scopes[entry]
-            name = entry.overload.overloadpacket.__name__ if isinstance(entry, Op) else "a kernel"
+            name = (
+                entry.overload.overloadpacket.__name__ if isinstance(entry, AtenOp) else "a kernel"
+            )
             is_sent = isinstance(entry.writes[0].buffer, Message)
             why = "the gradient that comes back from here is not the derivative"
             yield Accusation(
@@ -238,7 +240,7 @@ class Inspection:
                         return Accusation(_blame("a write in place", scope.line, scope.module, why))
         return None
 
-    def _backward_of(self, node: Node) -> list[Entry]:
+    def _backward_of(self, node: Node) -> list[TapeEntry]:
         scopes = self.graph.scopes.items()
         own = (x for x, scope in scopes if scope.is_backward and scope.node is node)
         return [entry for entry in own if not isinstance(entry, Tap)]

@@ -13,9 +13,9 @@ from ...definitions import callers
 from ...frameworks.layout import dense_strides
 from ...frameworks.plain import Tensor
 from ...replay.base import Unreplayable
-from ...replay.tape import Buffer, Entry, Given, Line, Op, View, copying
+from ...replay.tape import AtenOp, Buffer, Given, Line, TapeEntry, View, copying
 from ...replay.torch_record import aten, named
-from .record import Receive, Scope, Send, Step, StepTape
+from .record import EntryContext, Receive, Send, Step, StepTape
 
 _REDUCTIONS = "sum", "avg", "product", "min", "max"
 """In the order of `ReduceOp`."""
@@ -174,11 +174,13 @@ class Message(Buffer):
     is_direct = False
 
 
-def _is_ready(entry: Entry | Send | Receive, messages: dict[str, View]) -> bool:
+def _is_ready(entry: TapeEntry | Send | Receive, messages: dict[str, View]) -> bool:
     return not isinstance(entry, Receive) or all(name in messages for name in entry.channels)
 
 
-def _as_ops(entry: Entry | Send | Receive, scope: Scope, messages: dict[str, View]) -> list[Entry]:
+def _as_ops(
+    entry: TapeEntry | Send | Receive, scope: EntryContext, messages: dict[str, View]
+) -> list[TapeEntry]:
     if isinstance(entry, Send):
         view = entry.view
         buffer = Message(view.buffer.dtype, torch.Size(view.shape).numel())
@@ -196,7 +198,7 @@ def _as_ops(entry: Entry | Send | Receive, scope: Scope, messages: dict[str, Vie
     return _reduced(parts, target, entry.reduction, scope.line)
 
 
-def _reduced(parts: list[View], target: View, reduction: str, line: Line) -> list[Entry]:
+def _reduced(parts: list[View], target: View, reduction: str, line: Line) -> list[TapeEntry]:
     shape = len(parts), *target.shape
     buffer = Buffer(target.buffer.dtype, torch.Size(shape).numel())
     stack = View(buffer, 0, shape, dense_strides(shape), target.is_complex)
@@ -208,8 +210,8 @@ def _reduced(parts: list[View], target: View, reduction: str, line: Line) -> lis
         "max": (aten.amax.default, [0]),
     }[reduction]
     return [
-        Op(aten.stack.default, (parts,), {}, [stack], [], [None], line),
-        Op(reduce, (stack, axis), {}, [target], [], [None], line),
+        AtenOp(aten.stack.default, (parts,), {}, [stack], [], [None], line),
+        AtenOp(reduce, (stack, axis), {}, [target], [], [None], line),
     ]
 
 

@@ -19,7 +19,7 @@ from torch.utils._pytree import tree_leaves
 from ...frameworks.plain import Tensor
 from ...replay.base import Unreplayable
 from ...replay.shadows import is_dense
-from ...replay.tape import Line, Op, copying
+from ...replay.tape import AtenOp, Line, copying
 from ...replay.torch_record import CHOOSERS
 from .draws import Draws
 from .gradients import tapped
@@ -124,13 +124,16 @@ class _Invocation:
             torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach(), lambda x: x),
             _diverted(mode, self.draws.repeat),
         ):
-            own = _Interpreter(self.owner, scribe).run(*self.copies)
-        ops = (x.overload for x in scribe.entries[start:] if isinstance(x, Op))
+            own = _FxInterpreter(self.owner, scribe).run(*self.copies)
+        ops = (x.overload for x in scribe.entries[start:] if isinstance(x, AtenOp))
         self.has_kinks = any(
             x.overloadpacket in CHOOSERS or any(k in x.name() for k in _KINKED) for x in ops
         )
         dtypes = {
-            y.buffer.dtype for x in scribe.entries[start:] if isinstance(x, Op) for y in x.writes
+            y.buffer.dtype
+            for x in scribe.entries[start:]
+            if isinstance(x, AtenOp)
+            for y in x.writes
         }
         self.eps = max((torch.finfo(x).eps for x in dtypes if x.is_floating_point), default=0.0)
         unobserved(self._join, list(outputs), list(own))
@@ -250,7 +253,7 @@ class _Invocation:
                     )
 
 
-class _Interpreter(torch.fx.Interpreter):  # type: ignore[misc]
+class _FxInterpreter(torch.fx.Interpreter):  # type: ignore[misc]
     """Tells the scribe each op's line and module."""
 
     def __init__(self, owner: Compiled, scribe: Scribe) -> None:

@@ -22,7 +22,7 @@ from .collectives import joined
 from .comparison import FLOOR, length
 from .graph import Graph
 from .matching import Whole, matched, start_alike, wholes_of
-from .record import Activation, Parameter, Step
+from .record import ModuleActivation, Parameter, Step
 from .replay import Interpretation, Keeps, StepReplay
 from .verdict import MINOR, SWAMPED, compilers_fault, percent, place_of, undecided
 
@@ -105,9 +105,9 @@ class ComparedRun:
         )
         return {hashlib.sha1(x.double().unique().numpy()).digest() for x in narrow}
 
-    def outputs(self, is_input: bool = False) -> dict[str, list[Activation]]:
+    def outputs(self, is_input: bool = False) -> dict[str, list[ModuleActivation]]:
         """By module, in the order in which they first ended."""
-        found: dict[str, list[Activation]] = defaultdict(list)
+        found: dict[str, list[ModuleActivation]] = defaultdict(list)
         for activation in self.step.activations:
             if activation.is_input == is_input:
                 found[activation.module].append(activation)
@@ -327,7 +327,9 @@ class _Diff:
                 share = percent(ratio(float(torch.dist(x.exact, y.exact)), length(x.exact)))
                 yield Blame(printable(module), why=f"its output is the first to differ, by {share}")
 
-    def _output(self, run: ComparedRun, calls: Sequence[Activation], is_aligned: bool) -> _Seen:
+    def _output(
+        self, run: ComparedRun, calls: Sequence[ModuleActivation], is_aligned: bool
+    ) -> _Seen:
         def flat(replay: StepReplay | None) -> Tensor:
             parts = (replay.values_at[x.tap] if replay else x.shipped.double() for x in calls)
             return torch.cat([x.reshape(-1) for x in parts]).nan_to_num(0, 0, 0)

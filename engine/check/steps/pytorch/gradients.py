@@ -11,10 +11,10 @@ from torch._C import _functorch
 from ...frameworks.layout import dense_strides
 from ...frameworks.plain import Tensor
 from ...replay.shadows import is_dense
-from ...replay.tape import Buffer, Given, Op, Tap, View
+from ...replay.tape import AtenOp, Buffer, Given, Tap, View
 from ...replay.torch_record import aten
 from .reader import address_of, is_freed, leaf_of, local_of
-from .record import Backward, Parameter
+from .record import BackwardPass, Parameter
 from .scribe import Scribe
 
 _TRANSFERS = {aten.copy_, aten._foreach_copy_}
@@ -31,8 +31,8 @@ class Pending:
     before: Tensor | None = None
     is_stale: bool = False
     name: str = ""
-    backwards: list[Backward] = field(default_factory=list)
-    dropped: list[Backward] = field(default_factory=list)
+    backwards: list[BackwardPass] = field(default_factory=list)
+    dropped: list[BackwardPass] = field(default_factory=list)
     """Those whose gradient was reset before anything used it."""
     gradient: Tap | None = None
     shipped: Tensor | None = None
@@ -147,7 +147,7 @@ def aligned(
         return scribe.tap(spread), values.as_strided(shape, spread.strides, view.offset)
     kept, axes = shape[len(extra) :], list(range(len(extra)))
     total = View(Buffer(view.buffer.dtype, torch.Size(kept).numel()), 0, kept, dense_strides(kept))
-    scribe.add(Op(aten.sum.dim_IntList, (spread, axes), {}, [total], [], [None], scribe.line()))
+    scribe.add(AtenOp(aten.sum.dim_IntList, (spread, axes), {}, [total], [], [None], scribe.line()))
     summed = values.as_strided(shape, spread.strides, view.offset).double().sum(axes)
     return scribe.tap(total), summed.to(values.dtype)
 

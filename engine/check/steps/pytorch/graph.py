@@ -10,10 +10,10 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from ...replay.base import FEW
-from ...replay.tape import Buffer, Entry, Given, Line, Op, StopGradient, Tap, View
+from ...replay.tape import AtenOp, Buffer, Given, Line, StopGradient, Tap, TapeEntry, View
 from ...replay.torch_record import aten
 from .collectives import Message
-from .record import Backward, Node, NodeGradient, Parameter, Step, Twin
+from .record import BackwardPass, Node, NodeGradient, Parameter, Step, Twin
 
 MOST_ESCAPES = 64
 _COPIES = {aten.clone, aten._to_copy, aten.copy_, aten.cat, aten.stack}
@@ -24,11 +24,11 @@ class Graph:
     def __init__(self, step: Step) -> None:
         """Its messages must have been joined."""
         self.step, record = step, step.record
-        self.entries = cast(list[Entry], record.entries)
+        self.entries = cast(list[TapeEntry], record.entries)
         self.scopes = dict(zip(self.entries, record.scopes))
         self.positions = {entry: k for k, entry in enumerate(self.entries)}
-        self.writers: dict[Buffer, list[Entry]] = defaultdict(list)
-        self.readers: dict[Buffer, list[Entry]] = defaultdict(list)
+        self.writers: dict[Buffer, list[TapeEntry]] = defaultdict(list)
+        self.readers: dict[Buffer, list[TapeEntry]] = defaultdict(list)
         for entry in self.entries:
             for buffer in {view.buffer for view in entry.writes}:
                 self.writers[buffer].append(entry)
@@ -44,7 +44,7 @@ class Graph:
         return [pair for x in passes for pair in zip(x.outputs, x.dys)]
 
     @cached_property
-    def _continuations(self) -> dict[Backward, set[StopGradient]]:
+    def _continuations(self) -> dict[BackwardPass, set[StopGradient]]:
         """As in a pipeline: the output was handed on, and its dy is the gradient that came back.
 
         With each, the stop-gradients that only served to hand it on.
@@ -58,29 +58,29 @@ class Graph:
                 found[backward] = stops
         return found
 
-    def _copies_of(self, buffer: Buffer) -> Iterator[Entry]:
+    def _copies_of(self, buffer: Buffer) -> Iterator[TapeEntry]:
         pending, seen = [buffer], {buffer}
         while pending:
             for entry in self.readers[pending.pop()]:
-                is_copy = isinstance(entry, Op) and entry.overload.overloadpacket in _COPIES
+                is_copy = isinstance(entry, AtenOp) and entry.overload.overloadpacket in _COPIES
                 if is_copy and not self.scopes[entry].is_backward:
                     yield entry
                     pending += {view.buffer for view in entry.writes} - seen
                     seen.update(pending)
 
     def _is_gradient(self, dy: Tap) -> bool:
-        entry: Entry | None = dy
+        entry: TapeEntry | None = dy
         view = dy.view
         while entry and (entry := self.last_writer(view.buffer, entry)):
             if self.scopes[entry].is_backward:
                 return True
-            kind = entry.overload.overloadpacket if isinstance(entry, Op) else None
+            kind = entry.overload.overloadpacket if isinstance(entry, AtenOp) else None
             if not (kind in _COPIES or (kind in _SCALINGS and len(entry.reads) == 1)):
                 break
             view = entry.reads[-1]
         return False
 
-    def last_writer(self, buffer: Buffer, before: Entry) -> Entry | None:
+    def last_writer(self, buffer: Buffer, before: TapeEntry) -> TapeEntry | None:
         earlier = (
             x for x in self.writers[buffer][::-1] if self.positions[x] < self.positions[before]
         )
@@ -118,7 +118,7 @@ class Graph:
         """By the losses. Whole ones are there by chance."""
         found = set[float]()
         for entry in self.sliced(y for y, _ in self.losses):
-            given = tree_leaves([entry.args, entry.kwargs]) if isinstance(entry, Op) else []
+            given = tree_leaves([entry.args, entry.kwargs]) if isinstance(entry, AtenOp) else []
             found.update(x for x in given if isinstance(x, float))
             for values in (view.buffer.initial for view in entry.reads):
                 found.update(values.tolist() if values is not None and len(values) <= FEW else ())
@@ -135,7 +135,7 @@ class Graph:
     def _of_this_step(self, flows: Iterable[NodeGradient]) -> list[NodeGradient]:
         return [flow for flow in flows if flow.backward in self._numbers[self._rank_of(flow.tap)]]
 
-    def _rank_of(self, entry: Entry) -> int:
+    def _rank_of(self, entry: TapeEntry) -> int:
         return self.scopes[entry].rank
 
     @cached_property
@@ -202,7 +202,7 @@ class Graph:
         taps += (tap for parameter in self.step.parameters for tap in parameter.origins)
         return {tap.view.buffer for tap in taps}
 
-    def inside(self, node: Node) -> list[Entry]:
+    def inside(self, node: Node) -> list[TapeEntry]:
         """The entries of a call's forward."""
         taps = [*node.inputs.values(), *node.outputs.values()]
         start, end = (pick(map(self.positions.__getitem__, taps)) for pick in (min, max))
@@ -211,9 +211,9 @@ class Graph:
 
     # Slices
 
-    def sliced(self, taps: Iterable[Tap], words: Collection[Node] = ()) -> set[Entry]:
+    def sliced(self, taps: Iterable[Tap], words: Collection[Node] = ()) -> set[TapeEntry]:
         """All that the taps depend on. The outputs of `words` depend on all of their inputs."""
-        wanted, needed, found = set(taps), set[Buffer](), set[Entry]()
+        wanted, needed, found = set(taps), set[Buffer](), set[TapeEntry]()
         inputs = {y: node.inputs for node in words for y in node.outputs.values()}
         for entry in reversed(self.entries):
             if isinstance(entry, Tap):
@@ -223,7 +223,7 @@ class Graph:
                     wanted.update(inputs.get(entry, {}).values())
             elif any(view.buffer in needed for view in entry.writes):
                 found.add(entry)
-                if isinstance(entry, Op | Given):
+                if isinstance(entry, AtenOp | Given):
                     needed -= {view.buffer for view in entry.writes if view.is_whole}
                 needed |= {view.buffer for view in _read_for_values(entry)}
         return found
@@ -249,8 +249,8 @@ class Graph:
         return max(float(torch.finfo(x).eps) for x in floats)
 
 
-def _read_for_values(entry: Entry) -> list[View]:
+def _read_for_values(entry: TapeEntry) -> list[View]:
     """What `copy_` and its like overwrite in full does not matter."""
-    if isinstance(entry, Op) and entry.overload.overloadpacket in (aten.copy_, aten.zero_):
+    if isinstance(entry, AtenOp) and entry.overload.overloadpacket in (aten.copy_, aten.zero_):
         return entry.reads[entry.reads[0].is_whole and not entry.reads[0].stop :]
     return entry.reads

@@ -12,7 +12,7 @@ from ...replay.shadows import is_dense
 from ..ledger import listed
 from .gradients import Pending, edit_of, holds_gradient_in, is_linear, masters_for, on_host
 from .reader import address_of, leaf_of
-from .record import Backward, Parameter
+from .record import BackwardPass, Parameter
 from .scribe import Scribe
 
 Holders = dict[Pending, Tensor]
@@ -40,7 +40,11 @@ class Leaves:
         return {x._cdata: x for x in found if isinstance(x, torch.Tensor) and x.requires_grad}
 
     def enlist(
-        self, scribe: Scribe, backward: Backward, leaves: Iterable[Tensor], outside: Collection[int]
+        self,
+        scribe: Scribe,
+        backward: BackwardPass,
+        leaves: Iterable[Tensor],
+        outside: Collection[int],
     ) -> None:
         """Before the pass adds to their gradients."""
         for leaf in leaves:
@@ -58,7 +62,7 @@ class Leaves:
             pending.is_final = False
             pending.is_outside |= leaf._cdata in outside
 
-    def after_backward(self, scribe: Scribe, backward: Backward, keeps_values: bool) -> None:
+    def after_backward(self, scribe: Scribe, backward: BackwardPass, keeps_values: bool) -> None:
         reached = self.reached_by(backward)
         if unnamed := [x for x in reached if not x.name]:
             names = scribe.places.names_of(x.leaf for x in unnamed)
@@ -70,7 +74,7 @@ class Leaves:
             if keeps_values:
                 pending.keep_values()
 
-    def reached_by(self, backward: Backward) -> list[Pending]:
+    def reached_by(self, backward: BackwardPass) -> list[Pending]:
         return [x for x in self.pending.values() if backward in x.backwards]
 
     def before_write(self, scribe: Scribe, op: Any, args: Any, written: Sequence[Tensor]) -> None:
@@ -86,7 +90,9 @@ class Leaves:
             elif op is None or "copy" in op.name():
                 pending.is_final = False
 
-    def before_update(self, scribe: Scribe, optimizers: Sequence[Any], last: Backward) -> Holders:
+    def before_update(
+        self, scribe: Scribe, optimizers: Sequence[Any], last: BackwardPass
+    ) -> Holders:
         held, known = self.held(optimizers), self.held()
         unread = [x for x in held.values() if x.grad is not None and not scribe.origins[leaf_of(x)]]
         masters = masters_for(unread, (x for key, x in self.pending.items() if key not in known))
@@ -163,7 +169,7 @@ class Leaves:
         self,
         scribe: Scribe,
         chosen: Sequence[Pending],
-        backwards: Collection[Backward],
+        backwards: Collection[BackwardPass],
         holders: Mapping[Pending, Tensor],
     ) -> Iterator[Parameter]:
         """Those whose gradients are the work of these passes, and wholly on the tape."""

@@ -20,7 +20,7 @@ from .scribe import Scribe
 _DENSE = torch._C.DispatchKey.CompositeExplicitAutograd
 
 
-class _Local(threading.local):
+class _ModeState(threading.local):
     is_paused = False
     diversion: Callable[..., Any] | None = None
     """Runs an op in its own way. It takes the op, its arguments, and what would have run it."""
@@ -32,7 +32,7 @@ class StepMode(TorchDispatchMode):  # type: ignore[misc]
     def __init__(self) -> None:
         super().__init__()
         self.scribe: Scribe | None = None
-        self.local = _Local()
+        self.local = _ModeState()
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:

@@ -24,7 +24,7 @@ from ...replay.tape import Line, StopGradient, View
 from ...replay.torch_record import BLANKS, aten, is_random, mutated_by
 from .collectives import Channels
 from .reader import Moment, Reader, address_of, is_freed, is_inexact, local_of
-from .record import Activation, Escape, Node, Receive, Send
+from .record import Escape, ModuleActivation, Node, Receive, Send
 
 Action = Callable[[], Any]
 _OVERWRITERS = {aten.copy_, aten.fill_, aten.zero_, aten._foreach_copy_, aten._foreach_zero_}
@@ -53,7 +53,7 @@ class OpScribe(Reader):
         self.draws: list[str] | None = None
         self.communicating: set[Definition] = set()
         self.solvers: set[Definition] = set()
-        self.activations: list[Activation] = []
+        self.activations: list[ModuleActivation] = []
         self.on_growth: Callable[[], None] = lambda: None
         self.leaf_hooks: dict[int, list[Definition]] = {}
         self.on_write: Callable[[Any, Sequence[Any], list[Tensor]], None] = lambda *_: None

@@ -14,7 +14,7 @@ from ...replay.tape import Tap
 from .gradients import aligned, batches_of
 from .mode import unobserved
 from .reader import is_inexact, leaf_of, local_of
-from .record import Backward, Parameter
+from .record import BackwardPass, Parameter
 from .scribe import Scribe
 
 _ACCUMULATOR = torch._C._functions.AccumulateGrad
@@ -27,7 +27,7 @@ class Pass:
     def __init__(self, scribe: Scribe, number: int, args: Sequence[Any]) -> None:
         """`args` are those of PyTorch's engine."""
         self.scribe, self.outputs, self.dys, self.inputs = scribe, args[0], args[1], args[4]
-        self.backward = Backward(number, [], [], scribe.places.here().line)
+        self.backward = BackwardPass(number, [], [], scribe.places.here().line)
         self.outside: set[int] = set()
         """The leaves that nodes older than the tape lead to."""
         self._hooks: list[Any] = []

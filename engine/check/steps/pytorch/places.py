@@ -29,7 +29,7 @@ _WRAPPERS = re.compile(r"(^|\.)(_orig_mod|_\w+_wrapped_module|_forward_module)(?
 
 
 @dataclass(frozen=True)
-class Place:
+class CodeLocation:
     line: Line = NOWHERE
     module: str = ""
     code: CodeType | None = None
@@ -60,7 +60,7 @@ class Places:
         self._roots: dict[int, Any] = {}
         self._asked = 0
 
-    def here(self) -> Place:
+    def here(self) -> CodeLocation:
         """Inside a backward pass, only the frames within it count."""
         frame, users, is_sharding = inspect.currentframe(), None, False
         modules: list[FrameType] = []
@@ -75,8 +75,8 @@ class Places:
         ends = [each.f_locals["self"] for each in modules[:1] + modules[-1:]]
         module = self.path_of(*ends) if ends else ""
         if not users:
-            return Place(NOWHERE, module, None, is_sharding, len(modules))
-        return Place(
+            return CodeLocation(NOWHERE, module, None, is_sharding, len(modules))
+        return CodeLocation(
             (users.f_code.co_filename, users.f_lineno),
             module,
             users.f_code,

@@ -18,12 +18,23 @@ from ...frameworks.plain import Tensor
 from ...frameworks.torch_graph import native_definition
 from ...replay.base import place
 from ...replay.shadows import flat_of, is_dense, view_of
-from ...replay.tape import Buffer, Entry, Given, Kernel, Line, Op, StopGradient, Tap, View, copying
-from ...replay.torch_record import Writer, aten
-from .places import Place, Places
-from .record import Node, Receive, Scope, Send, StepTape
+from ...replay.tape import (
+    AtenOp,
+    Buffer,
+    Given,
+    KernelLaunch,
+    Line,
+    StopGradient,
+    Tap,
+    TapeEntry,
+    View,
+    copying,
+)
+from ...replay.torch_record import TapeWriter, aten
+from .places import CodeLocation, Places
+from .record import EntryContext, Node, Receive, Send, StepTape
 
-Leaf = tuple[int, int]
+LeafKey = tuple[int, int]
 """The addresses of a tensor and of its storage."""
 
 
@@ -31,7 +42,7 @@ Leaf = tuple[int, int]
 class Moment:
     """The circumstances of an op."""
 
-    place: Place = field(default_factory=Place)
+    place: CodeLocation = field(default_factory=CodeLocation)
     is_taping: bool = False
     call: Node | None = None
     node: Node | None = None
@@ -53,7 +64,7 @@ class _Tag:
     is_transformed: bool = False
 
 
-class _Local(threading.local):
+class _ReaderState(threading.local):
     def __init__(self) -> None:
         self.moment = Moment()
         self.calls: list[Node] = []
@@ -61,10 +72,10 @@ class _Local(threading.local):
         """The ops since gradients were last on: `no_grad`, or a function in C++."""
 
 
-class Reader(Writer):
+class Reader(TapeWriter):
     def __init__(self) -> None:
         super().__init__()
-        self.record, self.places, self.local = StepTape(), Places(), _Local()
+        self.record, self.places, self.local = StepTape(), Places(), _ReaderState()
         self.entries = self.record.entries
         self.key = object()
         """Of its nodes, in the metadata of PyTorch's."""
@@ -73,14 +84,14 @@ class Reader(Writer):
         self.sources: set[Buffer] = set()
         self.spent: set[Buffer] = set()
         """Those that the next step must not be traced through."""
-        self.origins: dict[Leaf, list[Tap]] = defaultdict(list)
-        self.retired: dict[Leaf, list[Tap]] = defaultdict(list)
+        self.origins: dict[LeafKey, list[Tap]] = defaultdict(list)
+        self.retired: dict[LeafKey, list[Tap]] = defaultdict(list)
         self.blanks: dict[int, tuple[StorageWeakRef, Line | None]] = {}
         """Storages that no op has written, with a line if a forward was under way there."""
-        self.arrivals: dict[Buffer, list[tuple[Receive, Scope]]] = defaultdict(list)
+        self.arrivals: dict[Buffer, list[tuple[Receive, EntryContext]]] = defaultdict(list)
         self.makers: dict[Buffer, Node] = {}
         """For results of a region or of an opaque op, whose node shows only later."""
-        self.forward_leaves: set[Leaf] = set()
+        self.forward_leaves: set[LeafKey] = set()
         self.is_live = False
         """Whether a forward is under way."""
         self._leaves: dict[int, tuple[StorageWeakRef, dict[int, View]]] = {}
@@ -94,23 +105,23 @@ class Reader(Writer):
     # The tape
 
     @property
-    def scope(self) -> Scope:
+    def scope(self) -> EntryContext:
         moment = self.local.moment
         node = moment.call or moment.node or self.local.region
-        return Scope(moment.place.line, moment.place.module, node, moment.is_backward)
+        return EntryContext(moment.place.line, moment.place.module, node, moment.is_backward)
 
     def line(self) -> Line:
         return self.local.moment.place.line
 
-    def add(self, entry: Any, scope: Scope | None = None) -> None:
+    def add(self, entry: Any, scope: EntryContext | None = None) -> None:
         scope = scope or self.scope
         self.entries.append(entry)
         self.record.scopes.append(scope)
-        if isinstance(entry, Op | Kernel):
+        if isinstance(entry, AtenOp | KernelLaunch):
             self._unsettled.difference_update(view.buffer for view in entry.reads)
         for view in changes_of(entry):
             self._aliases.pop(view.buffer, None)
-        for view in entry.writes if isinstance(entry, Kernel) else changes_of(entry):
+        for view in entry.writes if isinstance(entry, KernelLaunch) else changes_of(entry):
             self.tainted.add(view.buffer)
             if scope.is_backward or not self.is_live or self.local.moment.place.is_sharding:
                 self.spent.add(view.buffer)
@@ -375,7 +386,7 @@ class Reader(Writer):
         if slot not in node.outputs:
             node.outputs[slot] = self.tap(view)
 
-    def _scope_of(self, buffer: Buffer) -> Scope:
+    def _scope_of(self, buffer: Buffer) -> EntryContext:
         """Of the op that made it, which is nearly always one of the last few."""
         recent = zip(self.entries[:-64:-1], self.record.scopes[:-64:-1])
         writers = (s for e, s in recent if any(x.buffer is buffer for x in changes_of(e)))
@@ -387,8 +398,8 @@ class Reader(Writer):
             line, shape = self.line(), new.shape
             zeros = View(Buffer(new.buffer.dtype, tensor.numel()), 0, shape, dense_strides(shape))
             stopped = replace(old, stop=StopGradient(line))
-            self.add(Op(aten.sub.Tensor, (old, stopped), {}, [zeros], [], [None], line))
-            self.add(Op(aten.add_.Tensor, (new, zeros), {}, [new], [new], [None], line))
+            self.add(AtenOp(aten.sub.Tensor, (old, stopped), {}, [zeros], [], [None], line))
+            self.add(AtenOp(aten.add_.Tensor, (new, zeros), {}, [new], [new], [None], line))
             self._tags[tensor._cdata] = _Tag(address_of(tensor))
 
     def _tap_leaves(self, address: int, buffer: Buffer) -> None:
@@ -443,17 +454,17 @@ class Reader(Writer):
         return f"a tensor that something other than PyTorch or Triton writes{near}"
 
 
-def changes_of(entry: Entry | Send | Receive) -> list[View]:
+def changes_of(entry: TapeEntry | Send | Receive) -> list[View]:
     if isinstance(entry, Send | Receive):
         return [entry.target] if isinstance(entry, Receive) else []
-    return entry.changes if isinstance(entry, Kernel) else entry.writes
+    return entry.changes if isinstance(entry, KernelLaunch) else entry.writes
 
 
 def address_of(tensor: Tensor) -> int:
     return int(torch._C._storage_address(tensor))
 
 
-def leaf_of(tensor: Tensor) -> Leaf:
+def leaf_of(tensor: Tensor) -> LeafKey:
     local = local_of(tensor)
     return tensor._cdata, address_of(local) if is_dense(local) else 0
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from ...definitions import Definition
 from ...frameworks.plain import Tensor
-from ...replay.tape import Entry, Line, StopGradient, Tap, View
+from ...replay.tape import Line, StopGradient, Tap, TapeEntry, View
 
 NOWHERE: Line = "", 0
 SOLVERS_QUESTIONS = 8
@@ -68,7 +68,7 @@ class Node:
 
 
 @dataclass(frozen=True)
-class Scope:
+class EntryContext:
     """Where an entry ran."""
 
     line: Line = NOWHERE
@@ -117,8 +117,8 @@ class Escape:
 
 @dataclass
 class StepTape:
-    entries: list[Entry | Send | Receive] = field(default_factory=list)
-    scopes: list[Scope] = field(default_factory=list)
+    entries: list[TapeEntry | Send | Receive] = field(default_factory=list)
+    scopes: list[EntryContext] = field(default_factory=list)
     """One for each entry."""
     nodes: list[Node] = field(default_factory=list)
     twins: list[Twin] = field(default_factory=list)
@@ -130,7 +130,7 @@ class StepTape:
 
 
 @dataclass(frozen=True, eq=False)
-class Backward:
+class BackwardPass:
     """One pass, which differentiates the sum of each output times its dy."""
 
     number: int
@@ -176,7 +176,7 @@ class Parameter:
 
 
 @dataclass(frozen=True)
-class Activation:
+class ModuleActivation:
     """What a module returned or, if `is_input`, what an outermost one was given."""
 
     module: str
@@ -189,7 +189,7 @@ class Activation:
 class Step:
     number: int
     record: StepTape
-    backwards: list[Backward]
+    backwards: list[BackwardPass]
     parameters: list[Parameter]
     notes: list[str] = field(default_factory=list)
     problem: str = ""
@@ -199,6 +199,6 @@ class Step:
     is_in_part: bool = False
     rank: int = 0
     ranks: int = 1
-    activations: list[Activation] = field(default_factory=list)
+    activations: list[ModuleActivation] = field(default_factory=list)
     draws: list[str] = field(default_factory=list)
     """A digest of each random draw so far. These two are kept only for comparing runs."""

@@ -12,7 +12,7 @@ import torch
 from ...frameworks.plain import Tensor
 from ...replay.base import Manner, Unreplayable, is_inexact
 from ...replay.machine import Machine, precision_of
-from ...replay.tape import Buffer, Entry, Given, Op, StopGradient, Tap
+from ...replay.tape import AtenOp, Buffer, Given, StopGradient, Tap, TapeEntry
 from ...replay.torch_record import aten
 from .graph import Graph
 from .record import Node, NodeGradient
@@ -59,7 +59,7 @@ class StepReplay(Machine):
         self.adjoints_at: dict[Tap, Tensor | None] = dict.fromkeys(adjoints)
         self.foreign: list[Given] = []
         """Those that the gradient passes through, and that no word stands for."""
-        self._wanted, self._forward = set(values), set[Entry]()
+        self._wanted, self._forward = set(values), set[TapeEntry]()
         self._on_tap: dict[Tap, list[Callable[[], None]]] = defaultdict(list)
         self._factors: dict[Node, list[float]] = defaultdict(lambda: [0.0, 0.0])
         if adjoints:
@@ -81,7 +81,7 @@ class StepReplay(Machine):
         found = [self.values_at[flow.tap] for flow in flows if flow.slot == slot]
         return sum(found[1:], found[0]) if found else None
 
-    def run_entry(self, entry: Entry) -> None:
+    def run_entry(self, entry: TapeEntry) -> None:
         self.pulls = self._pulls if entry in self._forward else None
         if isinstance(entry, Tap):
             self._tap(entry)
@@ -107,7 +107,9 @@ class StepReplay(Machine):
         is_index = not (decision.is_floating_point() or decision.dtype == torch.bool)
         return self.reading.keeps >= (Keeps.INDICES if is_index else Keeps.ALL)
 
-    def results(self, op: Op, function: Callable[..., Any], args: Any, kwargs: Any) -> list[Any]:
+    def results(
+        self, op: AtenOp, function: Callable[..., Any], args: Any, kwargs: Any
+    ) -> list[Any]:
         """A maximum whose index is kept must come from that index."""
         kind, indices = op.overload.overloadpacket, op.decisions[-1] if op.decisions else None
         if kind is aten._amp_foreach_non_finite_check_and_unscale_:

@@ -19,7 +19,7 @@ from .collectives import Message
 from .graph import Graph
 from .record import Parameter
 
-Pair = tuple[Tensor, Tensor]
+GradientPair = tuple[Tensor, Tensor]
 """A gradient's formula, and the truth."""
 PARALLEL = 1e-4
 """Two gradients point the same way if this share of one is left beside the other."""
@@ -40,11 +40,14 @@ class Replicas:
 
     def paired(
         self, formulas: Mapping[Parameter, Tensor], own: Mapping[Parameter, Tensor]
-    ) -> tuple[float, list[str], dict[Parameter, Pair]]:
+    ) -> tuple[float, list[str], dict[Parameter, GradientPair]]:
         """The common factor, what was assumed, and each one's formula beside what it is due."""
         if self.graph.step.ranks == 1:
             return 1.0, [], {x: (formulas[x], own[x]) for x in formulas}
-        pairs, assumed = dict[Parameter, Pair](), {"replicas": list[str](), "shards": list[str]()}
+        pairs, assumed = (
+            dict[Parameter, GradientPair](),
+            {"replicas": list[str](), "shards": list[str]()},
+        )
         for whole in self.groups:
             groups = [whole]
             if _is_uniform(whole[0]) and len(alike := _by_gradient(formulas, whole)) > 1:

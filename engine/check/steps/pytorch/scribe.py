@@ -11,7 +11,7 @@ from ...frameworks.plain import Tensor
 from ...replay.shadows import is_dense
 from .ops import OpScribe, among, fingerprint
 from .reader import changes_of, is_freed, is_inexact, local_of
-from .record import Activation, Node, NodeGradient
+from .record import ModuleActivation, Node, NodeGradient
 
 
 class Scribe(OpScribe):
@@ -96,7 +96,7 @@ class Scribe(OpScribe):
                 if is_dense(local := local_of(tensor)):
                     tap = self.tap(self.read(local))
                     self.activations.append(
-                        Activation(path, tap, self.constant_values(local), is_input)
+                        ModuleActivation(path, tap, self.constant_values(local), is_input)
                     )
 
     def watch_node(self, grad_fn: Any, unobserved: Callable[..., Any]) -> list[Any]:

@@ -21,7 +21,7 @@ from .gradients import Pending
 from .leaves import Holders, Leaves
 from .mode import StepMode, is_capturing, unobserved
 from .passes import Pass
-from .record import NOWHERE, Backward, Parameter, Step
+from .record import NOWHERE, BackwardPass, Parameter, Step
 from .scribe import Scribe
 
 BYTES = 8
@@ -50,7 +50,7 @@ class Stepper:
         self._is_new = False
         """Whether a pass has run since the last step was counted."""
         self._pass: Pass | None = None
-        self._last = Backward(0, [], [], NOWHERE)
+        self._last = BackwardPass(0, [], [], NOWHERE)
         self._stepping_inside: list[Any] = []
         """The optimizers that have run in this pass's hooks."""
         self._grads = self._extra_steps = self._size = 0
@@ -312,7 +312,7 @@ class Stepper:
     def _send(
         self,
         scribe: Scribe,
-        backwards: list[Backward],
+        backwards: list[BackwardPass],
         parameters: list[Parameter],
         notes: list[str],
     ) -> None:

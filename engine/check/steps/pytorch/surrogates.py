@@ -1,6 +1,6 @@
 """Recognising a forward that is piecewise constant, such as a spike or a quantiser."""
 
-from ...replay.tape import Buffer, Entry, Kernel, Op, View
+from ...replay.tape import AtenOp, Buffer, KernelLaunch, TapeEntry, View
 from ...replay.torch_record import STEPS, aten
 from .graph import Graph
 from .record import Node
@@ -33,18 +33,18 @@ def has_a_step(graph: Graph, call: Node) -> bool:
     reached = {call.inputs[slot].view.buffer for slot in call.wanted if slot in call.inputs}
     for entry in graph.inside(call):
         if any(view.buffer in reached for view in entry.reads):
-            if isinstance(entry, Kernel) or _is_step(entry):
+            if isinstance(entry, KernelLaunch) or _is_step(entry):
                 return True
             reached.update(view.buffer for view in entry.writes)
     return False
 
 
-def _is_stepped(x: View, entries: list[Entry], outputs: list[View]) -> bool:
+def _is_stepped(x: View, entries: list[TapeEntry], outputs: list[View]) -> bool:
     smooth, stepped = {x.buffer}, set[Buffer]()
     is_elementwise = all(y.shape == x.shape for y in outputs)
     for entry in entries:
         reads, writes = ({view.buffer for view in views} for views in (entry.reads, entry.writes))
-        kind = entry.overload.overloadpacket if isinstance(entry, Op) else None
+        kind = entry.overload.overloadpacket if isinstance(entry, AtenOp) else None
         is_statistic = is_elementwise and kind in _STATISTICS
         if kind in _BLIND:
             continue
@@ -57,8 +57,8 @@ def _is_stepped(x: View, entries: list[Entry], outputs: list[View]) -> bool:
     return all(y.buffer in stepped - smooth for y in outputs)
 
 
-def _is_step(entry: Entry) -> bool:
-    if not (isinstance(entry, Op) and entry.writes):
+def _is_step(entry: TapeEntry) -> bool:
+    if not (isinstance(entry, AtenOp) and entry.writes):
         return False
     is_quantiser = "fake_quantize" in entry.overload.name()
     is_discrete = not entry.writes[0].buffer.dtype.is_floating_point

@@ -5,13 +5,13 @@ import math
 
 import numpy as np
 
-from ..builder import Tensor
-from ..exporters.dynamo import Call
+from ..builder import NetTensor
+from ..exporters.dynamo import SourceOp
 from .arithmetic import at_least, at_most, maximum
 from .registry import CONVERTERS, converts, number, require_choice
 
 
-def _same(kind: str, x: Tensor) -> Tensor:
+def _same(kind: str, x: NetTensor) -> NetTensor:
     return x.op(kind)
 
 
@@ -20,23 +20,23 @@ for _kind in ("Atan", "Cos", "Erf", "Exp", "Log", "Sigmoid", "Sin", "Softplus", 
 
 
 @converts("Gelu")
-def gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
+def gelu(x: NetTensor, *, approximate: str = "none") -> NetTensor:
     require_choice("approximate", approximate, ("none", "tanh"))
     return x.op("gelu", approximate=approximate == "tanh")
 
 
 @converts("LeakyRelu")
-def leaky_relu(x: Tensor, *, alpha: float = 0.01) -> Tensor:
+def leaky_relu(x: NetTensor, *, alpha: float = 0.01) -> NetTensor:
     return x.op("prelu", x.like(np.array([alpha])))
 
 
 @converts("PRelu")
-def prelu(x: Tensor, slope: Tensor) -> Tensor:
+def prelu(x: NetTensor, slope: NetTensor) -> NetTensor:
     return _positive(x).op("where", x, x * slope)
 
 
 @converts("Elu")
-def elu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
+def elu(x: NetTensor, *, alpha: float = 1.0) -> NetTensor:
     positive = _positive(x)
     # The branch that is not taken must not overflow, or its gradient would be 0 · inf.
     below = (positive.op("where", x.like(0), x).op("exp") - 1) * alpha
@@ -45,23 +45,25 @@ def elu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
 
 @converts("Selu")
 def selu(
-    x: Tensor, *, alpha: float = 1.6732631921768188, gamma: float = 1.0507010221481323
-) -> Tensor:
+    x: NetTensor, *, alpha: float = 1.6732631921768188, gamma: float = 1.0507010221481323
+) -> NetTensor:
     return elu(x, alpha=alpha) * gamma
 
 
 @converts("Identity")
-def identity(x: Tensor, *, call: Call) -> Tensor:
+def identity(x: NetTensor, *, call: SourceOp) -> NetTensor:
     return x.detach() if call.operator == "detach.default" else x
 
 
 @converts("HardSigmoid")
-def hard_sigmoid(x: Tensor, *, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
+def hard_sigmoid(x: NetTensor, *, alpha: float = 0.2, beta: float = 0.5) -> NetTensor:
     return (x * alpha + beta).op("hardtanh", min=0.0, max=1.0)
 
 
 @converts("Clip")
-def clip(x: Tensor, low: Tensor | None = None, high: Tensor | None = None, *, call: Call) -> Tensor:
+def clip(
+    x: NetTensor, low: NetTensor | None = None, high: NetTensor | None = None, *, call: SourceOp
+) -> NetTensor:
     if x.is_float and all(bound.is_stated for bound in (low, high) if bound):
         least, most = number(low) if low else -math.inf, number(high) if high else math.inf
         if least < most:
@@ -76,16 +78,16 @@ def clip(x: Tensor, low: Tensor | None = None, high: Tensor | None = None, *, ca
 
 
 @converts("Softmax")
-def softmax(x: Tensor, *, axis: int | None = None, opset: int) -> Tensor:
+def softmax(x: NetTensor, *, axis: int | None = None, opset: int) -> NetTensor:
     return _along(x, axis, opset, "softmax")
 
 
 @converts("LogSoftmax")
-def log_softmax(x: Tensor, *, axis: int | None = None, opset: int) -> Tensor:
+def log_softmax(x: NetTensor, *, axis: int | None = None, opset: int) -> NetTensor:
     return _along(x, axis, opset, "log_softmax")
 
 
-def _along(x: Tensor, axis: int | None, opset: int, rowwise: str) -> Tensor:
+def _along(x: NetTensor, axis: int | None, opset: int, rowwise: str) -> NetTensor:
     if opset < 13:  # all axes from `axis` on count as one
         axis = x.spec.axis(1 if axis is None else axis)
         return x.reshape(*x.shape[:axis], math.prod(x.shape[axis:])).op(rowwise).reshape(*x.shape)
@@ -95,7 +97,7 @@ def _along(x: Tensor, axis: int | None, opset: int, rowwise: str) -> Tensor:
     return x.transpose(*order).op(rowwise).transpose(*order)
 
 
-def _positive(x: Tensor) -> Tensor:
+def _positive(x: NetTensor) -> NetTensor:
     return x.like(0).compare("less", x)
 
 

@@ -7,48 +7,48 @@ import operator
 import numpy as np
 
 from .....kernels.errors import require
-from ..builder import Tensor
-from ..exporters.dynamo import Call
+from ..builder import NetTensor
+from ..exporters.dynamo import SourceOp
 from ..reader import dtype_of
 from .registry import CONVERTERS, converts
 
 
 @converts("Abs")
-def absolute(x: Tensor) -> Tensor:
+def absolute(x: NetTensor) -> NetTensor:
     return x.op("abs") if x.is_float else x.compare("less", 0).op("where", -x, x)
 
 
-def maximum(*xs: Tensor) -> Tensor:
+def maximum(*xs: NetTensor) -> NetTensor:
     return functools.reduce(lambda a, b: a.binary("maximum", b), xs)
 
 
-def minimum(*xs: Tensor) -> Tensor:
+def minimum(*xs: NetTensor) -> NetTensor:
     if xs[0].is_float:
         return -maximum(*(-x for x in xs))
     return functools.reduce(lambda a, b: a.binary("minimum", b), xs)
 
 
-def at_least(x: Tensor, low: Tensor) -> Tensor:
+def at_least(x: NetTensor, low: NetTensor) -> NetTensor:
     """At the bound, all of the gradient goes to x."""
     return x.compare("less", low).op("where", low, x)
 
 
-def at_most(x: Tensor, high: Tensor) -> Tensor:
+def at_most(x: NetTensor, high: NetTensor) -> NetTensor:
     return high.compare("less", x).op("where", high, x)
 
 
 @converts("Max")
-def largest(*xs: Tensor, call: Call) -> Tensor:
+def largest(*xs: NetTensor, call: SourceOp) -> NetTensor:
     return functools.reduce(at_least, xs) if call.operator.startswith("clamp") else maximum(*xs)
 
 
 @converts("Min")
-def smallest(*xs: Tensor, call: Call) -> Tensor:
+def smallest(*xs: NetTensor, call: SourceOp) -> NetTensor:
     return functools.reduce(at_most, xs) if call.operator.startswith("clamp") else minimum(*xs)
 
 
 @converts("Pow")
-def power(x: Tensor, y: Tensor) -> Tensor:
+def power(x: NetTensor, y: NetTensor) -> NetTensor:
     if x.is_float:
         return x.op("elementwise_pow", y.cast(x.dtype))
     require(not y.is_float, "an integer to the power of a float is not supported")
@@ -62,40 +62,42 @@ def power(x: Tensor, y: Tensor) -> Tensor:
 
 
 @converts("Mod")
-def modulo(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
+def modulo(a: NetTensor, b: NetTensor, *, fmod: int = 0) -> NetTensor:
     require(not a.is_float, "the remainder of floats is not supported")
     return a.binary("fmod" if fmod else "mod", b)
 
 
 @converts("IsInf")
-def is_infinite(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1) -> Tensor:
+def is_infinite(x: NetTensor, *, detect_negative: int = 1, detect_positive: int = 1) -> NetTensor:
     low = -math.inf if detect_negative else math.nan  # which equals nothing
     high = math.inf if detect_positive else math.nan
     return maximum(x.compare("equal", low), x.compare("equal", high))
 
 
 @converts("Cast")
-def cast(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
+def cast(x: NetTensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> NetTensor:
     """`saturate` and `round_mode` concern only 8-bit floats."""
     return x.cast(dtype_of(to))
 
 
 @converts("CastLike")
-def cast_like(x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = "up") -> Tensor:
+def cast_like(
+    x: NetTensor, like: NetTensor, *, saturate: int = 1, round_mode: str = "up"
+) -> NetTensor:
     return x.cast(like.dtype)
 
 
 @converts("Gemm")
 def gemm(
-    a: Tensor,
-    b: Tensor,
-    c: Tensor | None = None,
+    a: NetTensor,
+    b: NetTensor,
+    c: NetTensor | None = None,
     *,
     alpha: float = 1.0,
     beta: float = 1.0,
     transA: int = 0,
     transB: int = 0,
-) -> Tensor:
+) -> NetTensor:
     require(a.ndim and b.ndim == 2, f"cannot multiply {a.spec} by {b.spec}")
     if transA and a.ndim > 1:
         a = a.transpose(*range(a.ndim - 2), a.ndim - 1, a.ndim - 2)

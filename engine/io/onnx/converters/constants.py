@@ -7,7 +7,7 @@ import numpy as np
 
 from .....kernels.arrays import Array
 from .....kernels.errors import require
-from ..builder import Tensor
+from ..builder import NetTensor
 from ..reader import dtype_of
 from .registry import CONVERTERS, converts, ints, number
 
@@ -15,7 +15,7 @@ CONVERTERS["Size"] = lambda x: np.int64(x.spec.size)
 
 
 @converts("Shape")
-def shape(x: Tensor, *, start: int = 0, end: int | None = None) -> Array:
+def shape(x: NetTensor, *, start: int = 0, end: int | None = None) -> Array:
     return np.array(x.shape[start:end], np.int64)
 
 
@@ -40,20 +40,22 @@ def constant(
 
 
 @converts("ConstantOfShape")
-def constant_of_shape(shape: Tensor, *, value: Array = None) -> Tensor:
+def constant_of_shape(shape: NetTensor, *, value: Array = None) -> NetTensor:
     fill = np.zeros((), np.float32) if value is None else value
     require(fill.size == 1, f"value must be one number, not {list(fill.shape)}")
     return shape.builder.constant(fill.reshape(())).op("expand", shape=ints(shape))
 
 
 @converts("EyeLike")
-def eye_like(x: Tensor, *, dtype: int | None = None, k: int = 0) -> Array:
+def eye_like(x: NetTensor, *, dtype: int | None = None, k: int = 0) -> Array:
     require(x.ndim == 2, f"needs a matrix, not {x.spec}")
     return np.eye(x.shape[0], x.shape[1], k, dtype_of(dtype) if dtype else x.dtype)
 
 
 @converts("Range")
-def arange(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1) -> Tensor:
+def arange(
+    start: NetTensor, limit: NetTensor, delta: NetTensor, *, stash_type: int = 1
+) -> NetTensor:
     """`stash_type` concerns only half precision."""
     first, last, step = map(number, (start, limit, delta))
     require(

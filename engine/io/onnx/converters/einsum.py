@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Sequence
 
 from .....kernels.errors import require
-from ..builder import Tensor
+from ..builder import NetTensor
 from .registry import converts
 
 _TERM = r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*"
@@ -13,7 +13,7 @@ Labels = list[str]
 
 
 @converts("Einsum")
-def einsum(*xs: Tensor, equation: str) -> Tensor:
+def einsum(*xs: NetTensor, equation: str) -> NetTensor:
     equation = equation.replace(" ", "")
     left, arrow, right = equation.partition("->")
     terms = left.split(",")
@@ -48,21 +48,21 @@ def _labels(term: str, ndim: int) -> Labels:
     return [*before, *map(str, range(hidden, 0, -1)), *after]
 
 
-def _summed(x: Tensor, labels: Labels, kept: Collection[str]) -> tuple[Tensor, Labels]:
+def _summed(x: NetTensor, labels: Labels, kept: Collection[str]) -> tuple[NetTensor, Labels]:
     axes = [axis for axis, label in enumerate(labels) if label not in kept]
     return x.op("reduce_sum", axes=axes) if axes else x, [c for c in labels if c in kept]
 
 
 def _contract(
-    a: Tensor, of_a: Labels, b: Tensor, of_b: Labels, kept: set[str]
-) -> tuple[Tensor, Labels]:
+    a: NetTensor, of_a: Labels, b: NetTensor, of_b: Labels, kept: set[str]
+) -> tuple[NetTensor, Labels]:
     (a, of_a), (b, of_b) = _summed(a, of_a, kept | {*of_b}), _summed(b, of_b, kept | {*of_a})
     sizes = dict(zip(of_a + of_b, a.shape + b.shape))
     batch = [c for c in of_a if c in of_b and c in kept]
     inner = [c for c in of_a if c not in kept]
     rows, columns = [c for c in of_a if c not in of_b], [c for c in of_b if c not in of_a]
 
-    def matrices(x: Tensor, labels: Labels, groups: Sequence[Labels]) -> Tensor:
+    def matrices(x: NetTensor, labels: Labels, groups: Sequence[Labels]) -> NetTensor:
         ordered = x.transpose(*(labels.index(c) for group in groups for c in group))
         return ordered.reshape(*(math.prod(sizes[c] for c in group) for group in groups))
 

@@ -8,15 +8,15 @@ import numpy as np
 
 from .....kernels.arrays import Array
 from .....kernels.errors import require
-from ..builder import Tensor
+from ..builder import NetTensor
 from .registry import CONVERTERS, converts, require_choice
 
-Sizes = Sequence[int] | None
+OptionalSizes = Sequence[int] | None
 _AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
 
 
 @dataclass(frozen=True)
-class _Sweep:
+class _WindowAxis:
     """How a window moves along one axis."""
 
     size: int
@@ -42,14 +42,19 @@ class _Sweep:
         starts = np.arange(self.count(ceil_mode)) * self.stride - self.before
         return starts[:, None] + np.arange(self.kernel) * self.dilation
 
-    def padded_by(self, total: int, auto_pad: str) -> "_Sweep":
+    def padded_by(self, total: int, auto_pad: str) -> "_WindowAxis":
         before = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
         return replace(self, before=before, after=total - before)
 
 
 def _sweeps(
-    x: Tensor, kernel: Sequence[int], strides: Sizes, dilations: Sizes, pads: Sizes, auto_pad: str
-) -> list[_Sweep]:
+    x: NetTensor,
+    kernel: Sequence[int],
+    strides: OptionalSizes,
+    dilations: OptionalSizes,
+    pads: OptionalSizes,
+    auto_pad: str,
+) -> list[_WindowAxis]:
     require_choice("auto_pad", auto_pad, _AUTO_PADS)
     rank = len(kernel)
     require(0 < rank == x.ndim - 2, f"a kernel of {list(kernel)} does not fit shape {x.spec}")
@@ -65,17 +70,17 @@ def _sweeps(
     require(min(*kernel, *strides, *dilations) > 0, "kernel, strides and dilations must be above 0")
     require(min(pads) >= 0, f"pads {pads} must not be negative")
     require(auto_pad == "NOTSET" or not any(pads), "has both pads and auto_pad")
-    return list(map(_Sweep, x.shape[2:], kernel, strides, dilations, pads[:rank], pads[rank:]))
+    return list(map(_WindowAxis, x.shape[2:], kernel, strides, dilations, pads[:rank], pads[rank:]))
 
 
-def _auto_padded(sweep: _Sweep, auto_pad: str) -> _Sweep:
+def _auto_padded(sweep: _WindowAxis, auto_pad: str) -> _WindowAxis:
     if not auto_pad.startswith("SAME"):
         return sweep
     reach = (sweep.size - 1) // sweep.stride * sweep.stride + sweep.span
     return sweep.padded_by(max(reach - sweep.size, 0), auto_pad)
 
 
-def _kernel_of(filters: Tensor, kernel_shape: Sizes) -> Sequence[int]:
+def _kernel_of(filters: NetTensor, kernel_shape: OptionalSizes) -> Sequence[int]:
     kernel = list(filters.shape[2:])
     require(kernel, f"the filters {filters.spec} have no axis to slide along")
     require(kernel_shape in (None, kernel), f"kernel_shape does not fit the filters {filters.spec}")
@@ -83,11 +88,11 @@ def _kernel_of(filters: Tensor, kernel_shape: Sizes) -> Sequence[int]:
 
 
 def _convolve(
-    x: Tensor, filters: Tensor, bias: Tensor | None, sweeps: list[_Sweep], groups: int
-) -> Tensor:
+    x: NetTensor, filters: NetTensor, bias: NetTensor | None, sweeps: list[_WindowAxis], groups: int
+) -> NetTensor:
     if len(sweeps) == 1:
         x, filters = x.reshape(*x.shape, 1), filters.reshape(*filters.shape, 1)
-        y = _convolve(x, filters, bias, [*sweeps, _Sweep(1, 1, 1, 1, 0, 0)], groups)
+        y = _convolve(x, filters, bias, [*sweeps, _WindowAxis(1, 1, 1, 1, 0, 0)], groups)
         return y.reshape(*y.shape[:3])
     if len(sweeps) > 2:
         return _convolve_slices(x, filters, bias, sweeps, groups)
@@ -106,8 +111,8 @@ def _convolve(
 
 
 def _convolve_slices(
-    x: Tensor, filters: Tensor, bias: Tensor | None, sweeps: list[_Sweep], groups: int
-) -> Tensor:
+    x: NetTensor, filters: NetTensor, bias: NetTensor | None, sweeps: list[_WindowAxis], groups: int
+) -> NetTensor:
     """The places along the first axis join the batch, and the taps along it join the channels."""
     depth, *others = sweeps
     (batch, channels, _, *rest), count = x.shape, depth.count()
@@ -133,36 +138,36 @@ def _convolve_slices(
 
 @converts("Conv")
 def conv(
-    x: Tensor,
-    filters: Tensor,
-    bias: Tensor | None = None,
+    x: NetTensor,
+    filters: NetTensor,
+    bias: NetTensor | None = None,
     *,
-    kernel_shape: Sizes = None,
-    strides: Sizes = None,
-    dilations: Sizes = None,
-    pads: Sizes = None,
+    kernel_shape: OptionalSizes = None,
+    strides: OptionalSizes = None,
+    dilations: OptionalSizes = None,
+    pads: OptionalSizes = None,
     auto_pad: str = "NOTSET",
     group: int = 1,
-) -> Tensor:
+) -> NetTensor:
     sweeps = _sweeps(x, _kernel_of(filters, kernel_shape), strides, dilations, pads, auto_pad)
     return _convolve(x, filters, bias, [_auto_padded(s, auto_pad) for s in sweeps], group)
 
 
 @converts("ConvTranspose")
 def conv_transpose(
-    x: Tensor,
-    filters: Tensor,
-    bias: Tensor | None = None,
+    x: NetTensor,
+    filters: NetTensor,
+    bias: NetTensor | None = None,
     *,
-    kernel_shape: Sizes = None,
-    strides: Sizes = None,
-    dilations: Sizes = None,
-    pads: Sizes = None,
-    output_padding: Sizes = None,
-    output_shape: Sizes = None,
+    kernel_shape: OptionalSizes = None,
+    strides: OptionalSizes = None,
+    dilations: OptionalSizes = None,
+    pads: OptionalSizes = None,
+    output_padding: OptionalSizes = None,
+    output_shape: OptionalSizes = None,
     auto_pad: str = "NOTSET",
     group: int = 1,
-) -> Tensor:
+) -> NetTensor:
     """A convolution with mirrored filters, over X with zeros between its values."""
     kernel = _kernel_of(filters, kernel_shape)
     sweeps = _sweeps(x, kernel, strides, dilations, pads, auto_pad)
@@ -182,7 +187,7 @@ def conv_transpose(
     mirrored = filters.reshape(group, channels // group, per_group, *kernel)
     mirrored = mirrored.transpose(0, 2, 1, *range(3, mirrored.ndim))
     mirrored = mirrored.reshape(group * per_group, channels // group, *kernel)
-    mirrored = functools.reduce(Tensor.flip, range(2, filters.ndim), mirrored)
+    mirrored = functools.reduce(NetTensor.flip, range(2, filters.ndim), mirrored)
     plain = [
         replace(
             s,
@@ -198,17 +203,17 @@ def conv_transpose(
 
 def _pool(
     pool_type: str,
-    x: Tensor,
+    x: NetTensor,
     *,
     kernel_shape: Sequence[int],
-    strides: Sizes = None,
-    dilations: Sizes = None,
-    pads: Sizes = None,
+    strides: OptionalSizes = None,
+    dilations: OptionalSizes = None,
+    pads: OptionalSizes = None,
     auto_pad: str = "NOTSET",
     ceil_mode: int = 0,
     count_include_pad: int = 0,
     storage_order: int = 0,
-) -> Tensor:
+) -> NetTensor:
     """`storage_order` concerns only MaxPool's indices."""
     require(x.is_float, "pooling integers is not supported")
     sweeps = _sweeps(x, kernel_shape, strides, dilations, pads, auto_pad)
@@ -236,8 +241,13 @@ def _pool(
 
 
 def _pool_axis(
-    pool_type: str, x: Tensor, axis: int, sweep: _Sweep, ceil_mode: int, count_include_pad: int
-) -> Tensor:
+    pool_type: str,
+    x: NetTensor,
+    axis: int,
+    sweep: _WindowAxis,
+    ceil_mode: int,
+    count_include_pad: int,
+) -> NetTensor:
     places = sweep.places(ceil_mode)
     inside = (places >= 0) & (places < sweep.size)
     counted = places < sweep.size + sweep.after if count_include_pad else inside

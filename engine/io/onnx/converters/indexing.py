@@ -5,13 +5,13 @@ import math
 import numpy as np
 
 from .....kernels.errors import require
-from ..builder import Tensor
-from ..exporters.dynamo import Call
+from ..builder import NetTensor
+from ..exporters.dynamo import SourceOp
 from .registry import converts, number
 
 
 @converts("Gather")
-def gather(x: Tensor, indices: Tensor, *, axis: int = 0, call: Call) -> Tensor:
+def gather(x: NetTensor, indices: NetTensor, *, axis: int = 0, call: SourceOp) -> NetTensor:
     rows = x.op("gather", indices, axis=axis)
     padding = call.arguments[2:3] if call.operator == "embedding.default" and x.ndim == 2 else ()
     if not (padding and padding[0].isdecimal()):
@@ -20,7 +20,7 @@ def gather(x: Tensor, indices: Tensor, *, axis: int = 0, call: Call) -> Tensor:
     return is_padding.op("where", rows.detach(), rows)
 
 
-def _require_elementwise(x: Tensor, indices: Tensor, axis: int) -> list[int]:
+def _require_elementwise(x: NetTensor, indices: NetTensor, axis: int) -> list[int]:
     """Gives the other axes."""
     others = [other for other in range(x.ndim) if other != axis]
     require(
@@ -31,7 +31,7 @@ def _require_elementwise(x: Tensor, indices: Tensor, axis: int) -> list[int]:
 
 
 @converts("GatherElements")
-def gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
+def gather_elements(x: NetTensor, indices: NetTensor, *, axis: int = 0) -> NetTensor:
     axis = x.spec.axis(axis)
     for other in _require_elementwise(x, indices, axis):
         x = x if x.shape[other] == indices.shape[other] else x.part(other, 0, indices.shape[other])
@@ -39,7 +39,7 @@ def gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     return x.op("gather_elements", from_the_front, axis=axis)
 
 
-def flat_places(x: Tensor, indices: Tensor, axis: int) -> Tensor:
+def flat_places(x: NetTensor, indices: NetTensor, axis: int) -> NetTensor:
     """Where in all of x each index along `axis` points."""
     others = _require_elementwise(x, indices, axis)
     places = _offsets(x, axis).op("gather", indices, axis=0)
@@ -49,7 +49,7 @@ def flat_places(x: Tensor, indices: Tensor, axis: int) -> Tensor:
     return places
 
 
-def row_places(x: Tensor, indices: Tensor, batch_dims: int) -> tuple[Tensor, Tensor]:
+def row_places(x: NetTensor, indices: NetTensor, batch_dims: int) -> tuple[NetTensor, NetTensor]:
     """x with the axes that are indexed as one, and where on it each tuple of indices points."""
     require(
         0 <= batch_dims < indices.ndim
@@ -68,13 +68,13 @@ def row_places(x: Tensor, indices: Tensor, batch_dims: int) -> tuple[Tensor, Ten
 
 
 @converts("GatherND")
-def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
+def gather_nd(x: NetTensor, indices: NetTensor, *, batch_dims: int = 0) -> NetTensor:
     rows, places = row_places(x, indices, batch_dims)
     return rows.op("gather", places, axis=0)
 
 
 @converts("Trilu")
-def triangle(x: Tensor, k: Tensor | None = None, *, upper: int = 1) -> Tensor:
+def triangle(x: NetTensor, k: NetTensor | None = None, *, upper: int = 1) -> NetTensor:
     require(x.ndim >= 2, f"needs matrices, not shape {x.spec}")
     rows, columns = (x.builder.constant(np.arange(size)) for size in x.shape[-2:])
     diagonal = columns - rows.reshape(x.shape[-2], 1)
@@ -83,7 +83,7 @@ def triangle(x: Tensor, k: Tensor | None = None, *, upper: int = 1) -> Tensor:
     return kept.op("where", x, x.like(0))
 
 
-def _offsets(x: Tensor, axis: int, ndim: int | None = None) -> Tensor:
+def _offsets(x: NetTensor, axis: int, ndim: int | None = None) -> NetTensor:
     """Where each index of `axis` lies once the first `ndim` axes are flattened.
 
     Looking indices up here, and not multiplying them, has the illegal ones refused.

@@ -6,12 +6,12 @@ import math
 import numpy as np
 
 from .....kernels.errors import require
-from ..builder import Tensor
+from ..builder import NetTensor
 from .registry import Ints, axes_of, converts, ints, number, require_choice
 
 
 @converts("Reshape")
-def reshape(x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
+def reshape(x: NetTensor, shape: NetTensor, *, allowzero: int = 0) -> NetTensor:
     sizes = ints(shape)
     if not allowzero:
         require(0 not in sizes[x.ndim :], f"shape {sizes} copies an axis that {x.spec} lacks")
@@ -20,13 +20,13 @@ def reshape(x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
 
 
 @converts("Flatten")
-def flatten(x: Tensor, *, axis: int = 1) -> Tensor:
+def flatten(x: NetTensor, *, axis: int = 1) -> NetTensor:
     require(abs(axis) <= x.ndim, f"shape {x.spec} has no axis {axis}")
     return x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
 
 
 @converts("Squeeze")
-def squeeze(x: Tensor, axes: Ints = None) -> Tensor:
+def squeeze(x: NetTensor, axes: Ints = None) -> NetTensor:
     ones = [axis for axis, size in enumerate(x.shape) if size == 1]
     dropped = ones if axes is None else axes_of(x, axes)
     require(set(dropped) <= set(ones), f"axes {dropped} of shape {x.spec} must have size 1")
@@ -34,7 +34,7 @@ def squeeze(x: Tensor, axes: Ints = None) -> Tensor:
 
 
 @converts("Unsqueeze")
-def unsqueeze(x: Tensor, axes: Ints) -> Tensor:
+def unsqueeze(x: NetTensor, axes: Ints) -> NetTensor:
     listed, sizes = ints(axes), iter(x.shape)
     ndim = x.ndim + len(listed)
     added = {axis % ndim for axis in listed if -ndim <= axis < ndim}
@@ -43,19 +43,19 @@ def unsqueeze(x: Tensor, axes: Ints) -> Tensor:
 
 
 @converts("Transpose")
-def transpose(x: Tensor, *, perm: list[int] | None = None) -> Tensor:
+def transpose(x: NetTensor, *, perm: list[int] | None = None) -> NetTensor:
     return x.transpose(*(perm or reversed(range(x.ndim))))
 
 
 @converts("Concat")
-def concat(first: Tensor, *others: Tensor, axis: int) -> Tensor:
+def concat(first: NetTensor, *others: NetTensor, axis: int) -> NetTensor:
     return first.op("concat", *others, axis=axis)
 
 
 @converts("Split")
 def split(
-    x: Tensor, split: Ints = None, *, axis: int = 0, num_outputs: int | None = None, outputs: int
-) -> list[Tensor]:
+    x: NetTensor, split: Ints = None, *, axis: int = 0, num_outputs: int | None = None, outputs: int
+) -> list[NetTensor]:
     """As slices, so that a piece that nothing reads is not taken for a result."""
     axis = x.spec.axis(axis)
     total = x.shape[axis]
@@ -73,8 +73,8 @@ def split(
 
 @converts("Slice")
 def strided_slice(
-    x: Tensor, starts: Tensor, ends: Tensor, axes: Ints = None, steps: Ints = None
-) -> Tensor:
+    x: NetTensor, starts: NetTensor, ends: NetTensor, axes: Ints = None, steps: Ints = None
+) -> NetTensor:
     firsts, lasts = ints(starts), ints(ends)
     sliced = axes_of(x, axes or range(len(firsts)))
     strides = ints(steps) or [1] * len(firsts)
@@ -95,13 +95,13 @@ def strided_slice(
 
 @converts("Pad")
 def pad(
-    x: Tensor,
-    pads: Tensor,
-    constant_value: Tensor | None = None,
+    x: NetTensor,
+    pads: NetTensor,
+    constant_value: NetTensor | None = None,
     axes: Ints = None,
     *,
     mode: str = "constant",
-) -> Tensor:
+) -> NetTensor:
     require_choice("mode", mode, ("constant", "reflect", "edge", "wrap"))
     amounts, padded = ints(pads), axes_of(x, axes or range(x.ndim))
     require(len(amounts) == 2 * len(padded), f"pads {amounts} must hold two sizes for each axis")
@@ -122,12 +122,12 @@ def pad(
 
 
 @converts("Expand")
-def expand(x: Tensor, shape: Tensor) -> Tensor:
+def expand(x: NetTensor, shape: NetTensor) -> NetTensor:
     return x.op("expand", shape=ints(shape))
 
 
 @converts("Tile")
-def tile(x: Tensor, repeats: Tensor) -> Tensor:
+def tile(x: NetTensor, repeats: NetTensor) -> NetTensor:
     counts = ints(repeats)
     require(len(counts) == x.ndim, f"repeats {counts} must hold a count for each axis of {x.spec}")
     spread = x.reshape(*(n for size in x.shape for n in (1, size)))
@@ -136,7 +136,7 @@ def tile(x: Tensor, repeats: Tensor) -> Tensor:
 
 
 @converts("DepthToSpace")
-def depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+def depth_to_space(x: NetTensor, *, blocksize: int, mode: str = "DCR") -> NetTensor:
     require_choice("mode", mode, ("DCR", "CRD"))
     require(x.ndim == 4 and blocksize > 0, f"{x.spec} has no blocks of {blocksize}")
     (n, channels, height, width), b = x.shape, blocksize
@@ -149,7 +149,7 @@ def depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
 
 
 @converts("SpaceToDepth")
-def space_to_depth(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+def space_to_depth(x: NetTensor, *, blocksize: int, mode: str = "DCR") -> NetTensor:
     require_choice("mode", mode, ("DCR", "CRD"))
     require(x.ndim == 4 and blocksize > 0, f"{x.spec} has no blocks of {blocksize}")
     (n, channels, height, width), b = x.shape, blocksize

@@ -6,14 +6,14 @@ import numpy as np
 
 from .....kernels.errors import require
 from .....kernels.variable import name_seed
-from ..builder import Builder, Tensor
+from ..builder import Builder, NetTensor
 from ..reader import dtype_of
 from .registry import CONVERTERS, converts, number
 
 _FLOAT = 1
 
 
-def _drawn(builder: Builder, shape: Any, dtype: np.dtype[Any], distribution: str) -> Tensor:
+def _drawn(builder: Builder, shape: Any, dtype: np.dtype[Any], distribution: str) -> NetTensor:
     like = builder.constant(np.zeros((), dtype))
     return like.op("random", shape=list(shape), distribution=distribution)
 
@@ -27,7 +27,7 @@ def normal(
     dtype: int = _FLOAT,
     seed: float = 0.0,
     builder: Builder,
-) -> Tensor:
+) -> NetTensor:
     return _spread(_drawn(builder, shape, dtype_of(dtype), "normal"), mean, scale)
 
 
@@ -40,15 +40,15 @@ def uniform(
     dtype: int = _FLOAT,
     seed: float = 0.0,
     builder: Builder,
-) -> Tensor:
+) -> NetTensor:
     return _spread(_drawn(builder, shape, dtype_of(dtype), "uniform"), low, high - low)
 
 
-def _spread(x: Tensor, offset: float, scale: float) -> Tensor:
+def _spread(x: NetTensor, offset: float, scale: float) -> NetTensor:
     return x * scale + offset if offset else x * scale
 
 
-def _like(x: Tensor, dtype: int | None, distribution: str) -> Tensor:
+def _like(x: NetTensor, dtype: int | None, distribution: str) -> NetTensor:
     return _drawn(x.builder, x.shape, dtype_of(dtype) if dtype else x.dtype, distribution)
 
 
@@ -63,12 +63,14 @@ CONVERTERS.update(
 
 
 @converts("Bernoulli")
-def bernoulli(x: Tensor, *, dtype: int | None = None, seed: float = 0.0) -> Tensor:
+def bernoulli(x: NetTensor, *, dtype: int | None = None, seed: float = 0.0) -> NetTensor:
     return _like(x, None, "uniform").compare("less", x).cast(dtype_of(dtype) if dtype else x.dtype)
 
 
 @converts("Multinomial")
-def multinomial(x: Tensor, *, sample_size: int = 1, dtype: int = 6, seed: float = 0.0) -> Tensor:
+def multinomial(
+    x: NetTensor, *, sample_size: int = 1, dtype: int = 6, seed: float = 0.0
+) -> NetTensor:
     """The largest of the log-probabilities, after Gumbel noise is added to each."""
     require(x.ndim == 2, f"needs a matrix, not {x.spec}")
     draws = _drawn(x.builder, [x.shape[0], sample_size, x.shape[1]], x.dtype, "uniform")
@@ -78,16 +80,16 @@ def multinomial(x: Tensor, *, sample_size: int = 1, dtype: int = 6, seed: float 
 
 @converts("Dropout")
 def dropout(
-    x: Tensor,
+    x: NetTensor,
     ratio: Any = 0.5,
-    training_mode: Tensor | None = None,
+    training_mode: NetTensor | None = None,
     *,
     seed: int = 0,
     outputs: int,
-) -> list[Tensor]:
+) -> list[NetTensor]:
     """`ratio` is an attribute before opset 12, and then there is no training mode."""
     is_training = training_mode and number(training_mode)
-    share = (number(ratio) if isinstance(ratio, Tensor) else 0.5) if is_training else 0
+    share = (number(ratio) if isinstance(ratio, NetTensor) else 0.5) if is_training else 0
     if not share:
         kept = x.builder.constant(np.array(True))
         return [x, kept.op("expand", shape=list(x.shape))] if outputs > 1 else [x]

@@ -11,25 +11,25 @@ import numpy as np
 
 from .....kernels.cells import CELLS
 from .....kernels.errors import require
-from ..builder import Tensor
+from ..builder import NetTensor
 from .registry import CONVERTERS, require_choice
 
 _USUAL = {"LSTM": ["Sigmoid", "Tanh", "Tanh"], "GRU": ["Sigmoid", "Tanh"], "RNN": ["Tanh"]}
 _ACTIVATIONS = ("Sigmoid", "Tanh", "Relu", "HardSigmoid", "Softsign", "Softplus")
-Activation = Callable[[Tensor], Tensor]
+ActivationFunction = Callable[[NetTensor], NetTensor]
 
 
 @dataclass(frozen=True)
 class _Direction:
     kind: str
-    weights: Tensor
-    bias: Tensor | None
-    peepholes: Tensor | None
+    weights: NetTensor
+    bias: NetTensor | None
+    peepholes: NetTensor | None
     activations: Sequence[str]
     clip: float | None
     linear_before_reset: int
 
-    def states(self, x: Tensor, initial: list[Tensor], active: Tensor | None) -> Tensor:
+    def states(self, x: NetTensor, initial: list[NetTensor], active: NetTensor | None) -> NetTensor:
         """As [state, step, batch, width]."""
         cell = self.activations[0].lower() if self.kind == "RNN" else self.kind.lower()
         is_usual = list(self.activations) in (_USUAL[self.kind], ["Relu"])
@@ -48,18 +48,18 @@ class _Direction:
             history.append(new)
         return _stack([_stack(each) for each in zip(*history[1:])])
 
-    def _step(self, x: Tensor, states: list[Tensor]) -> list[Tensor]:
+    def _step(self, x: NetTensor, states: list[NetTensor]) -> list[NetTensor]:
         h, width = states[0], states[0].shape[1]
         f, *others = (functools.partial(self._activated, name) for name in self.activations)
 
-        def given(gate: int, source: Tensor = x) -> Tensor:
+        def given(gate: int, source: NetTensor = x) -> NetTensor:
             return source.part(source.ndim - 1, gate * width, (gate + 1) * width)
 
-        def recalled(gate: int, state: Tensor = h) -> Tensor:
+        def recalled(gate: int, state: NetTensor = h) -> NetTensor:
             product = state.op("matmul", given(gate, self.weights.transpose(1, 0)))
             return product + given(gate, self.bias) if self.bias else product
 
-        def peeping(gate: int, c: Tensor) -> Tensor:
+        def peeping(gate: int, c: NetTensor) -> NetTensor:
             total = given(gate) + recalled(gate)
             return f(total + c * given(gate, self.peepholes) if self.peepholes else total)
 
@@ -75,32 +75,32 @@ class _Direction:
         c = peeping(2, c) * c + peeping(0, c) * others[0](given(3) + recalled(3))
         return [peeping(1, c) * CONVERTERS[self.activations[2]](c), c]
 
-    def _activated(self, name: str, x: Tensor) -> Tensor:
+    def _activated(self, name: str, x: NetTensor) -> NetTensor:
         clipped = x if self.clip is None else x.op("clip", min=-self.clip, max=self.clip)
-        result: Tensor = CONVERTERS[name](clipped)
+        result: NetTensor = CONVERTERS[name](clipped)
         return result
 
 
-def _stack(parts: Sequence[Tensor], axis: int = 0) -> Tensor:
+def _stack(parts: Sequence[NetTensor], axis: int = 0) -> NetTensor:
     first, *others = (x.reshape(*x.shape[:axis], 1, *x.shape[axis:]) for x in parts)
     return first.op("concat", *others, axis=axis) if others else first
 
 
-def _nth(x: Tensor, k: int) -> Tensor:
+def _nth(x: NetTensor, k: int) -> NetTensor:
     """As a view, which a gather would not be."""
     return (x if x.shape[0] == 1 else x.part(0, k, k + 1)).reshape(*x.shape[1:])
 
 
 def _layer(
     kind: str,
-    x: Tensor,
-    w: Tensor,
-    r: Tensor,
-    b: Tensor | None = None,
-    lengths: Tensor | None = None,
-    initial_h: Tensor | None = None,
-    initial_c: Tensor | None = None,
-    peepholes: Tensor | None = None,
+    x: NetTensor,
+    w: NetTensor,
+    r: NetTensor,
+    b: NetTensor | None = None,
+    lengths: NetTensor | None = None,
+    initial_h: NetTensor | None = None,
+    initial_c: NetTensor | None = None,
+    peepholes: NetTensor | None = None,
     *,
     hidden_size: int | None = None,
     direction: str = "forward",
@@ -109,7 +109,7 @@ def _layer(
     clip: float | None = None,
     linear_before_reset: int = 0,
     input_forget: int = 0,
-) -> list[Tensor]:
+) -> list[NetTensor]:
     require_choice("direction", direction, ("forward", "reverse", "bidirectional"))
     require(not input_forget, "input_forget is not supported")
     backwards = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}[direction]
@@ -132,7 +132,7 @@ def _layer(
     outputs, finals = [], []
     for k, is_backward in enumerate(backwards):
         own = names[k * len(usual) : (k + 1) * len(usual)]
-        order = functools.partial(Tensor.flip, axis=0) if is_backward else lambda tensor: tensor
+        order = functools.partial(NetTensor.flip, axis=0) if is_backward else lambda tensor: tensor
         given = order(x).op("matmul", _nth(w, k).transpose(1, 0))
         given, bias = (
             (given + _nth(b, k).part(0, 0, gates), _nth(b, k).part(0, gates, 2 * gates))

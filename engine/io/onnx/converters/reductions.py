@@ -7,13 +7,13 @@ from collections.abc import Callable
 import numpy as np
 
 from .....kernels.errors import require
-from ..builder import Tensor
-from ..exporters.dynamo import Call
+from ..builder import NetTensor
+from ..exporters.dynamo import SourceOp
 from .arithmetic import absolute
 from .registry import CONVERTERS, Ints, axes_of, converts, number
 
 
-def _reduce(reduction: str, x: Tensor, axes: list[int], keep_dims: bool) -> Tensor:
+def _reduce(reduction: str, x: NetTensor, axes: list[int], keep_dims: bool) -> NetTensor:
     if not axes:
         return x
     if not x.is_float:
@@ -34,7 +34,7 @@ def _reduce(reduction: str, x: Tensor, axes: list[int], keep_dims: bool) -> Tens
     return x.op(f"reduce_{reduction}", axes=axes, keep_dims=keep_dims)
 
 
-def _product(x: Tensor, axis: int) -> Tensor:
+def _product(x: NetTensor, axis: int) -> NetTensor:
     """Of one half and the other, again and again, so that a zero needs no care."""
     while (size := x.shape[axis]) != 1:
         half = max(-(-size // 2), 1)
@@ -43,30 +43,30 @@ def _product(x: Tensor, axis: int) -> Tensor:
     return x
 
 
-def _without(x: Tensor, axes: list[int]) -> Tensor:
+def _without(x: NetTensor, axes: list[int]) -> NetTensor:
     return x.reshape(*(size for axis, size in enumerate(x.shape) if axis not in axes))
 
 
 def _converter(
-    reduce: Callable[[Tensor, list[int], bool], Tensor],
-    x: Tensor,
+    reduce: Callable[[NetTensor, list[int], bool], NetTensor],
+    x: NetTensor,
     axes: Ints = None,
     *,
     keepdims: int = 1,
     noop_with_empty_axes: int = 0,
-) -> Tensor:
+) -> NetTensor:
     everything = [] if noop_with_empty_axes else list(range(x.ndim))
     return reduce(x, axes_of(x, axes) or everything, bool(keepdims))
 
 
-def _norm(x: Tensor, axes: list[int], keep_dims: bool) -> Tensor:
+def _norm(x: NetTensor, axes: list[int], keep_dims: bool) -> NetTensor:
     """Zero stays out of the root, whose slope there would make the gradient NaN."""
     squares = _reduce("sum", x * x, axes, keep_dims)
     is_zero = squares.compare("equal", 0)
     return is_zero.op("where", x.like(0), is_zero.op("where", x.like(1), squares).op("sqrt"))
 
 
-def _first_extreme(sign: float, x: Tensor, axes: list[int], keep_dims: bool) -> Tensor:
+def _first_extreme(sign: float, x: NetTensor, axes: list[int], keep_dims: bool) -> NetTensor:
     """Of a tie the first gets the gradient, as in pooling, and in PyTorch's `max(dim)`."""
     if not (axes and x.is_float and x.spec.size):
         return _reduce("max" if sign > 0 else "min", x, axes, keep_dims)
@@ -79,20 +79,20 @@ def _first_extreme(sign: float, x: Tensor, axes: list[int], keep_dims: bool) -> 
 
 def _extreme(
     name: str,
-    x: Tensor,
+    x: NetTensor,
     axes: Ints = None,
     *,
     keepdims: int = 1,
     noop_with_empty_axes: int = 0,
-    call: Call,
-) -> Tensor:
+    call: SourceOp,
+) -> NetTensor:
     reduce = functools.partial(_reduce, name)
     if call.operator == f"{name}.dim":
         reduce = functools.partial(_first_extreme, 1.0 if name == "max" else -1.0)
     return _converter(reduce, x, axes, keepdims=keepdims, noop_with_empty_axes=noop_with_empty_axes)
 
 
-def _log_sum_exp(x: Tensor, axes: list[int], keep_dims: bool) -> Tensor:
+def _log_sum_exp(x: NetTensor, axes: list[int], keep_dims: bool) -> NetTensor:
     """The shift is rounded, and so takes no gradient."""
     require(x.is_float, "the log-sum-exp of integers is not supported")
     top = _reduce("max", x, axes, True).op("round")
@@ -101,7 +101,7 @@ def _log_sum_exp(x: Tensor, axes: list[int], keep_dims: bool) -> Tensor:
     return kept if keep_dims else _without(kept, axes)
 
 
-_COMPOUND: dict[str, Callable[..., Tensor]] = {
+_COMPOUND: dict[str, Callable[..., NetTensor]] = {
     "L1": lambda x, *how: _reduce("sum", absolute(x), *how),
     "L2": _norm,
     "SumSquare": lambda x, *how: _reduce("sum", x * x, *how),
@@ -121,7 +121,9 @@ CONVERTERS["GlobalMaxPool"] = lambda x: _first_extreme(1.0, x, list(range(2, x.n
 
 
 @converts("ArgMax")
-def argmax(x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Tensor:
+def argmax(
+    x: NetTensor, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
+) -> NetTensor:
     axis = x.spec.axis(axis)
     index = (x.flip(axis) if select_last_index else x).op("argmax", axis=axis)
     if select_last_index:
@@ -130,13 +132,15 @@ def argmax(x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: in
 
 
 @converts("ArgMin")
-def argmin(x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Tensor:
+def argmin(
+    x: NetTensor, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
+) -> NetTensor:
     signed = x if x.is_float else x.cast(np.dtype("int64"))
     return argmax(-signed, axis=axis, keepdims=keepdims, select_last_index=select_last_index)
 
 
 @converts("CumSum")
-def cumsum(x: Tensor, axis: Tensor, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
+def cumsum(x: NetTensor, axis: NetTensor, *, exclusive: int = 0, reverse: int = 0) -> NetTensor:
     along = x.spec.axis(number(axis))
     terms = x.flip(along) if reverse else x
     if exclusive:

@@ -10,11 +10,11 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeVar
 
 from .....kernels.errors import require
-from ..builder import Tensor
+from ..builder import NetTensor
 
 Converter = Callable[..., Any]
 F = TypeVar("F", bound=Converter)
-Ints = Tensor | Sequence[int] | None
+Ints = NetTensor | Sequence[int] | None
 """An attribute in early opsets, and an input in later ones."""
 
 CONVERTERS: dict[str, Converter] = {}
@@ -29,15 +29,15 @@ def converts(kind: str) -> Callable[[F], F]:
 
 
 def ints(source: Ints) -> list[int]:
-    return source.known().ravel().tolist() if isinstance(source, Tensor) else list(source or ())
+    return source.known().ravel().tolist() if isinstance(source, NetTensor) else list(source or ())
 
 
-def number(source: Tensor) -> Any:
+def number(source: NetTensor) -> Any:
     require(source.spec.size == 1, f"{source.name!r} must be one number, not {source.spec}")
     return source.known().item()
 
 
-def axes_of(x: Tensor, axes: Ints) -> list[int]:
+def axes_of(x: NetTensor, axes: Ints) -> list[int]:
     """Counted from the front."""
     found = [x.spec.axis(axis) for axis in ints(axes)]
     require(len(set(found)) == len(found), f"axes {ints(axes)} name one axis twice")

@@ -8,7 +8,7 @@ import numpy as np
 
 from .....kernels.arrays import Array
 from .....kernels.errors import require
-from ..builder import Tensor
+from ..builder import NetTensor
 from ..opsets import BEFORE_OPSET_11
 from .registry import axes_of, converts, require_choice
 
@@ -24,10 +24,10 @@ _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
 
 @converts("Resize")
 def resize(
-    x: Tensor,
-    roi: Tensor | None = None,
-    scales: Tensor | None = None,
-    sizes: Tensor | None = None,
+    x: NetTensor,
+    roi: NetTensor | None = None,
+    scales: NetTensor | None = None,
+    sizes: NetTensor | None = None,
     *,
     mode: str = "nearest",
     coordinate_transformation_mode: str = "half_pixel",
@@ -38,7 +38,7 @@ def resize(
     antialias: int = 0,
     exclude_outside: int = 0,
     extrapolation_value: float = 0.0,
-) -> Tensor:
+) -> NetTensor:
     """`roi` and `extrapolation_value` concern only tf_crop_and_resize."""
     require_choice("mode", mode, ("nearest", "linear", "cubic"))
     require_choice("nearest_mode", nearest_mode, [*_ROUNDINGS, BEFORE_OPSET_11])
@@ -74,7 +74,7 @@ def resize(
 
 
 def _targets(
-    old: list[int], scales: Tensor | None, sizes: Tensor | None
+    old: list[int], scales: NetTensor | None, sizes: NetTensor | None
 ) -> list[tuple[int, float]]:
     """Each axis's new size and scale. Opset 11 leaves an input out by making it empty."""
     given = [tensor for tensor in (scales, sizes) if tensor and tensor.spec.size]

@@ -8,7 +8,7 @@ import operator
 import numpy as np
 
 from .....kernels.errors import require
-from ..builder import Tensor
+from ..builder import NetTensor
 from .registry import converts, ints, require_choice
 
 _MODES = {"bilinear": "linear", "bicubic": "cubic"} | {m: m for m in ("linear", "cubic", "nearest")}
@@ -16,7 +16,7 @@ _KEYS = -0.75
 """The parameter of the cubic kernel."""
 
 
-def _inside(place: Tensor, size: int, padding: str, align_corners: int) -> Tensor:
+def _inside(place: NetTensor, size: int, padding: str, align_corners: int) -> NetTensor:
     if padding == "reflection":
         low, span = (0.0, size - 1.0) if align_corners else (-0.5, float(size))
         if span:
@@ -25,11 +25,11 @@ def _inside(place: Tensor, size: int, padding: str, align_corners: int) -> Tenso
     return place.op("clip", min=0.0, max=size - 1.0)
 
 
-def _cubic(fraction: Tensor) -> list[Tensor]:
-    def near(d: Tensor) -> Tensor:
+def _cubic(fraction: NetTensor) -> list[NetTensor]:
+    def near(d: NetTensor) -> NetTensor:
         return (d * (_KEYS + 2) - (_KEYS + 3)) * d * d + 1
 
-    def far(d: Tensor) -> Tensor:
+    def far(d: NetTensor) -> NetTensor:
         return (((d - 5) * d + 8) * d - 4) * _KEYS
 
     rest = fraction.like(1) - fraction
@@ -37,8 +37,8 @@ def _cubic(fraction: Tensor) -> list[Tensor]:
 
 
 def _taps(
-    place: Tensor, size: int, mode: str, padding: str, align_corners: int
-) -> list[tuple[Tensor, Tensor]]:
+    place: NetTensor, size: int, mode: str, padding: str, align_corners: int
+) -> list[tuple[NetTensor, NetTensor]]:
     """Along one axis, each index that is read and its weight."""
     place = (place + 1) * ((size - 1) / 2) if align_corners else (place + 1) * (size / 2) - 0.5
     if padding != "zeros" and mode != "cubic":
@@ -62,13 +62,13 @@ def _taps(
 
 @converts("GridSample")
 def grid_sample(
-    x: Tensor,
-    grid: Tensor,
+    x: NetTensor,
+    grid: NetTensor,
     *,
     mode: str = "linear",
     padding_mode: str = "zeros",
     align_corners: int = 0,
-) -> Tensor:
+) -> NetTensor:
     require_choice("mode", mode, _MODES)
     require_choice("padding_mode", padding_mode, ("zeros", "border", "reflection"))
     require(x.is_float, "sampling integers is not supported")
@@ -93,12 +93,12 @@ def grid_sample(
             row = row * size + index
         weight = functools.reduce(operator.mul, (weight for _, weight in corner))
         terms.append(pixels.op("gather", row.reshape(batch, count), axis=0) * weight)
-    sampled: Tensor = functools.reduce(operator.add, terms)
+    sampled: NetTensor = functools.reduce(operator.add, terms)
     return sampled.transpose(0, 2, 1).reshape(batch, channels, *grid.shape[1:-1])
 
 
 @converts("AffineGrid")
-def affine_grid(theta: Tensor, size: Tensor, *, align_corners: int = 0) -> Tensor:
+def affine_grid(theta: NetTensor, size: NetTensor, *, align_corners: int = 0) -> NetTensor:
     batch, _, *sizes = [*ints(size), 0, 0][: max(size.spec.size, 2)]
     rank = len(sizes)
     require(theta.shape == (batch, rank, rank + 1), f"{theta.spec} does not fit {ints(size)}")

@@ -3,14 +3,14 @@
 import numpy as np
 
 from .....kernels.errors import require
-from ..builder import Tensor
+from ..builder import NetTensor
 from .indexing import flat_places, row_places
 from .registry import converts, number, require_choice
 
 _REDUCTIONS = {"mul": "multiply", "max": "maximum", "min": "minimum"}
 
 
-def _scattered(rows: Tensor, places: Tensor, updates: Tensor, reduction: str) -> Tensor:
+def _scattered(rows: NetTensor, places: NetTensor, updates: NetTensor, reduction: str) -> NetTensor:
     require_choice("reduction", reduction, ("none", "add", "mean", *_REDUCTIONS))
     count = places.spec.size
     places, updates = places.reshape(count), updates.reshape(count, *rows.shape[1:])
@@ -27,15 +27,17 @@ def _scattered(rows: Tensor, places: Tensor, updates: Tensor, reduction: str) ->
 
 @converts("ScatterElements")
 def scatter_elements(
-    x: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, reduction: str = "none"
-) -> Tensor:
+    x: NetTensor, indices: NetTensor, updates: NetTensor, *, axis: int = 0, reduction: str = "none"
+) -> NetTensor:
     require(updates.shape == indices.shape, f"updates {updates.spec} do not fit {indices.spec}")
     places = flat_places(x, indices, x.spec.axis(axis))
     return _scattered(x.reshape(x.spec.size), places, updates, reduction).reshape(*x.shape)
 
 
 @converts("ScatterND")
-def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none") -> Tensor:
+def scatter_nd(
+    x: NetTensor, indices: NetTensor, updates: NetTensor, *, reduction: str = "none"
+) -> NetTensor:
     rows, places = row_places(x, indices, 0)
     fits = updates.shape == (*places.shape, *rows.shape[1:])
     require(fits, f"updates {updates.spec} do not fit indices {indices.spec} and data {x.spec}")
@@ -44,8 +46,8 @@ def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = 
 
 @converts("TopK")
 def top_k(
-    x: Tensor, k: Tensor, *, axis: int = -1, largest: int = 1, sorted: int = 1
-) -> list[Tensor]:
+    x: NetTensor, k: NetTensor, *, axis: int = -1, largest: int = 1, sorted: int = 1
+) -> list[NetTensor]:
     """They are sorted, whether that is asked for or not."""
     axis, count = x.spec.axis(axis), number(k)
     require(0 <= count <= x.shape[axis], f"axis {axis} of {x.spec} has no {count} values")
@@ -54,7 +56,9 @@ def top_k(
 
 
 @converts("OneHot")
-def one_hot(indices: Tensor, depth: Tensor, values: Tensor, *, axis: int = -1) -> Tensor:
+def one_hot(
+    indices: NetTensor, depth: NetTensor, values: NetTensor, *, axis: int = -1
+) -> NetTensor:
     """An index that is out of range is hot nowhere."""
     count, rank = int(number(depth)), indices.ndim + 1
     require(count > 0 and -rank <= axis < rank, f"has no axis {axis} of depth {count}")

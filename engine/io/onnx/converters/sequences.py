@@ -4,17 +4,17 @@ import numpy as np
 
 from .....kernels.arrays import Array
 from .....kernels.errors import require
-from ..builder import Tensor, Tensors
+from ..builder import NetTensor, TensorSequence
 from .layout import concat, split, unsqueeze
 from .registry import CONVERTERS, converts, ints, number
 
-CONVERTERS["SequenceConstruct"] = lambda *xs: Tensors(xs)
+CONVERTERS["SequenceConstruct"] = lambda *xs: TensorSequence(xs)
 
 
 @converts("SplitToSequence")
 def split_to_sequence(
-    x: Tensor, lengths: Tensor | None = None, *, axis: int = 0, keepdims: int = 1
-) -> Tensors:
+    x: NetTensor, lengths: NetTensor | None = None, *, axis: int = 0, keepdims: int = 1
+) -> TensorSequence:
     axis = x.spec.axis(axis)
     total, sizes = x.shape[axis], ints(lengths) if lengths else [1]
     if not (lengths and lengths.ndim):
@@ -24,20 +24,22 @@ def split_to_sequence(
     require(sizes, "an empty sequence is not supported")
     pieces = split(x, sizes, axis=axis, outputs=len(sizes))
     kept = (*x.shape[:axis], *x.shape[axis + 1 :])
-    return Tensors(piece if lengths or keepdims else piece.reshape(*kept) for piece in pieces)
+    return TensorSequence(
+        piece if lengths or keepdims else piece.reshape(*kept) for piece in pieces
+    )
 
 
 @converts("SequenceAt")
-def sequence_at(xs: Tensors, position: Tensor) -> Tensor:
+def sequence_at(xs: TensorSequence, position: NetTensor) -> NetTensor:
     require(-len(xs) <= (k := number(position)) < len(xs), f"has no position {k} among {len(xs)}")
     return xs[int(k)]
 
 
 @converts("SequenceLength")
-def sequence_length(xs: Tensors) -> Array:
+def sequence_length(xs: TensorSequence) -> Array:
     return np.int64(len(xs))
 
 
 @converts("ConcatFromSequence")
-def concat_from_sequence(xs: Tensors, *, axis: int, new_axis: int = 0) -> Tensor:
+def concat_from_sequence(xs: TensorSequence, *, axis: int, new_axis: int = 0) -> NetTensor:
     return concat(*(unsqueeze(x, [axis]) if new_axis else x for x in xs), axis=axis)

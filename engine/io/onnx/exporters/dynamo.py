@@ -13,16 +13,16 @@ _FOLDED_FROM = "pkg.onnxscript.optimizer.folded_from"
 _CALL, _SCOPES = "pkg.torch.onnx.fx_node", "pkg.torch.onnx.name_scopes"
 
 
-class Call(NamedTuple):
+class SourceOp(NamedTuple):
     """The operator of PyTorch that a node came from, such as `max.dim`. Empty if not recorded."""
 
     operator: str = ""
     arguments: tuple[str, ...] = ()
 
 
-def call_of(node: onnx.NodeProto) -> Call:
+def call_of(node: onnx.NodeProto) -> SourceOp:
     found = re.search(r"torch\.ops\.aten\.([\w.]+)]\(args = \((.*)\), kwargs", _entry(node, _CALL))
-    return Call(found[1], tuple(re.findall(r"[%\w.-]+", found[2]))) if found else Call()
+    return SourceOp(found[1], tuple(re.findall(r"[%\w.-]+", found[2]))) if found else SourceOp()
 
 
 def signature_of(model: onnx.ModelProto) -> str:

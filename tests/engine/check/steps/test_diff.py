@@ -7,7 +7,7 @@ from support import ROOT
 
 from paddle_netop.engine.check.watch.records import results_of_runs
 from paddle_netop.engine.check.watch.session import Watch
-from paddle_netop.engine.check.watch.settings import Settings
+from paddle_netop.engine.check.watch.settings import WatchSettings
 
 pytestmark = [pytest.mark.frameworks, pytest.mark.filterwarnings("ignore")]
 torch = pytest.importorskip("torch")
@@ -15,7 +15,7 @@ torch = pytest.importorskip("torch")
 
 def compared(*ways):
     train = runpy.run_path(ROOT / "tests/scripts/variants.py")["train"]
-    watches = [Watch(Settings(steps=1, is_for_comparing=True)) for _ in ways]
+    watches = [Watch(WatchSettings(steps=1, is_for_comparing=True)) for _ in ways]
     for way, watch in zip(ways, watches):
         with watch.recording():
             train(way)
