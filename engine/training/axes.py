@@ -64,10 +64,10 @@ def _order_matters(sizing: Sizing, data: Dataset, settings: Settings) -> bool:
         np.arange(sizing.fixed_batch(data.axes) or min(_TRIAL_BATCH, data.count)) % data.count
     )
     try:
-        net = trial.prepared(examples)[0]
+        net = trial.prepared(examples)[0].net
     except InputError:  # the net takes one size only
         examples = np.arange(min(batch_size(network, data.axes, settings), data.count))
-        net = trial.prepared(examples)[0]
+        net = trial.prepared(examples)[0].net
     if _is_random(net):
         return False
     try:

@@ -8,8 +8,9 @@ import numpy as np
 from ...kernels.arrays import Array
 from ...kernels.errors import located
 from ...kernels.spec import Spec
+from ..graph.fusion import fused
 from ..graph.infer import infer
-from ..graph.net import NetOp
+from ..graph.network import Network
 from ..graph.subnets import for_evaluation
 from ..runtime.call import Context
 from ..runtime.executor import Program
@@ -28,7 +29,7 @@ class Trial:
     """The values of the variables that hold no examples."""
     settings: Settings
 
-    def prepared(self, examples: Array) -> tuple[NetOp, dict[str, Array], dict[str, Spec]]:
+    def prepared(self, examples: Array) -> tuple[Network, dict[str, Array], dict[str, Spec]]:
         """Shapes that do not fit raise."""
         values, specs = self.data.take(examples)
         network, constants = self.sizing.at(specs, self.others)
@@ -36,12 +37,16 @@ class Trial:
         specs = {name: _in_float64(spec) for name, spec in specs.items()}
         with located(network.source):
             infer(network.net.leaves(), specs)
-        return for_evaluation(network.net), constants | values, specs
+        return replace(network, net=for_evaluation(network.net)), constants | values, specs
 
     def loss(self, examples: Array) -> float:
-        (net, values, specs), network = self.prepared(examples), self.sizing.network
-        loss = network.tensors[network.loss or ""]
-        program = Program(net.leaves(), specs, [loss], Context(self.settings.device, "plain"))
+        (network, values, specs), whole = self.prepared(examples), self.sizing.network
+        loss = whole.tensors[whole.loss or ""]
+        if self.settings.optimize:  # or attention would store its scores
+            learnt = (name for name, variable in whole.variables.items() if variable.parameter)
+            network = fused(network, specs, [loss], {*self.sizing.feed, *self.data.names, *learnt})
+        ops = network.net.leaves()
+        program = Program(ops, specs, [loss], Context(self.settings.device, "plain"))
         program.feed(values)
         return float(program.run()[loss].mean())
 
