@@ -1,7 +1,7 @@
 """Updates each parameter in place, as soon as its gradient is complete and nothing reads it.
 
-Only finite values are ever written, and none after one that is not. The device keeps track of
-that, so a step need not wait for it.
+Only finite values are ever written, and no parameter after one that went wrong. The device keeps
+track of that, so a step need not wait for it.
 """
 
 import functools
@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 
+from ...kernels import registry
 from ...kernels.arrays import Array
 from ...kernels.declaration import GRAD, Operator, Slot
 from ...kernels.kernel import Kernel
@@ -40,6 +41,7 @@ class Updates:
         self._optimizer, self._slots, self._results = optimizer, slots, list(results)
         self._context, self._xp = context, context.device.xp
         self._programs: dict[tuple[int, object], Program] = {}
+        self._built_in = registry.as_built_in()
         self.begin({}, 0)
 
     def among(self, ops: Sequence[Op], inputs: Mapping[str, Spec]) -> tuple[list[Op], list[str]]:
@@ -83,25 +85,47 @@ class Updates:
         self.results[name] = value if name in self._state else value.copy()
 
     def _update(self, parameter: str, gradient: Array) -> None:
-        # All of it first: a fault is traced by running the step again, on this very parameter.
-        self._check(parameter + GRAD, gradient)
+        names = parameter, *self._slots[parameter]
+        state, gradient = [self._state[name].reshape(-1) for name in names], gradient.reshape(-1)
+        (call,) = self._program(gradient[: _BLOCK[self._context.device.kind]], len(names)).calls
+        is_ours = call.kernel.device == "cpu" and call.op.operator in self._built_in
         self.has_written = True
-        state = {
-            name: self._state[name].reshape(-1) for name in (parameter, *self._slots[parameter])
-        }
-        gradient, size = gradient.reshape(-1), _BLOCK[self._context.device.kind]
+        # Both check the gradient first: to trace a fault, the step runs again on this parameter.
+        if is_ours:
+            self._in_one_pass(call.op, names, state, gradient)
+        else:
+            self._in_blocks(names, state, gradient)
+
+    def _in_one_pass(
+        self, op: Op, names: Sequence[str], state: list[Array], gradient: Array
+    ) -> None:
+        from ...kernels.cpu.optimizers import is_finite, update_in_place
+
+        self._note(names[0] + GRAD, is_finite(gradient))
+        if self._sound:
+            sound = update_in_place(op.operator, state, gradient, self._step, op.attrs)
+            for name, is_sound in zip(names, sound):
+                self._note(name, is_sound)
+
+    def _in_blocks(self, names: Sequence[str], state: list[Array], gradient: Array) -> None:
+        """With any kernel, on any device."""
+        self._check(names[0] + GRAD, gradient)
+        size = _BLOCK[self._context.device.kind]
         for start in range(0, gradient.size, size):
-            *olds, part = (x[start : start + size] for x in (*state.values(), gradient))
+            *olds, part = (x[start : start + size] for x in (*state, gradient))
             program = self._program(part, len(olds))
             program.feed(dict(zip(program.inputs, (*olds, part, self._step))))
             news = program.run().values()
-            for name, new in zip(state, news):
+            for name, new in zip(names, news):
                 self._check(name, new)
             for old, new in zip(olds, news):
                 self._xp.copyto(old, new, where=self._sound)
 
     def _check(self, name: str, value: Array) -> None:
-        self._sound = self._sound & self._xp.isfinite(value).all()
+        self._note(name, self._xp.isfinite(value).all())
+
+    def _note(self, name: str, is_finite: Array) -> None:
+        self._sound = self._sound & is_finite
         self._checks.append((name, self._sound))
 
     def _program(self, like: Array, count: int) -> Program:

@@ -1,29 +1,37 @@
 """Sums of large tensors, shared among threads."""
 
+import functools
+
 import numpy as np
 
 from ..arrays import Array
 from ..ops.arithmetic import add, add_two, rowwise_add, scale
 from ..spec import Spec
+from .elementwise import evaluate, repays
 from .jit import compiled
 from .rows import add_row, copy_row
-from .threads import share, share_sum, share_ufunc
+from .threads import share, share_sum
 from .traced import vectorise
+
+_MOST_TERMS = 3
+"""These are added in one pass. Each other count compiles a loop of its own."""
 
 vectorise(scale)
 
 
-@add_two.fast("cpu", overwrites="X")
+def _sum(*terms: Array) -> list[Array]:
+    return [functools.reduce(np.add, terms)]
+
+
+@add_two.fast("cpu", when=repays, overwrites="X")
 def shared_add_two(x: Array, y: Array, *, out: Array) -> None:
-    share_ufunc(np.add, x, y, out)
+    evaluate(_sum, [x, y], [out])
 
 
-@add.fast("cpu", when=lambda xs: len(xs) > 1, overwrites="X")
+@add.fast("cpu", when=lambda xs: len(xs) > 1 and repays(xs), overwrites="X")
 def shared_add(xs: list[Array], *, out: Array) -> None:
-    total = xs[0]
-    for x in xs[1:]:
-        share_ufunc(np.add, total, x, out)
-        total = out
+    for first in range(1, len(xs), _MOST_TERMS):
+        evaluate(_sum, [xs[0] if first == 1 else out, *xs[first : first + _MOST_TERMS]], [out])
 
 
 @compiled

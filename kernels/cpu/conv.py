@@ -1,7 +1,4 @@
-"""Convolution: which method serves which layer."""
-
-import functools
-from typing import Any
+"""Convolution: which method serves which layer, and which image."""
 
 import numpy as np
 
@@ -9,54 +6,28 @@ from ..arrays import Array
 from ..ops.conv import conv2d
 from ..spec import Spec
 from ..windows import Pair, Window
-from . import deep_winograd, depthwise, direct, winograd
-from .elementwise import evaluate, same
-from .gemm import FLOPS_PER_ELEMENT, gemm, summed_gemm
-from .im2col import Im2col
-from .outliers import is_even
-from .rows import as_planes, as_rows
-from .threads import one_blas_thread, share
-from .vector import NARROW
+from . import depthwise, winograd
+from .elementwise import evaluate, has_values, same
+from .outliers import are_even
+from .unfolded import Unfolded
 
 _MOST_TAPS = 128
 """The depthwise kernels unroll them."""
-_LEAST_PIXELS = 16
-"""In a 1×1 convolution they lie along the lanes."""
-_LEAST_FILL = 0.85
-"""Of the lanes, with filters or channels, for the direct method to beat im2col."""
 
 
 def _is_depthwise(x: Array, filters: Array, groups: int) -> bool:
-    return x.size > 0 and 1 < groups == x.shape[1] == len(filters) and filters[0].size <= _MOST_TAPS
+    return 1 < groups == x.shape[1] == len(filters) and filters[0].size <= _MOST_TAPS
 
 
-def _is_pointwise(x: Array, window: Window, groups: int) -> bool:
-    """Then each image is the matrix that the filters multiply."""
-    is_plain = (*window.size, *window.strides, *window.paddings, groups) == (1, 1, 1, 1, 0, 0, 1)
-    return is_plain and x.size > 0 and x[0, 0].size >= _LEAST_PIXELS
+def _for_winograd(images: Array, filters: Array, window: Window, groups: int) -> Array:
+    """Whether it takes each of these images, or their gradients."""
+    shape = filters.shape[1], len(filters), len(images)
+    if winograd.applies(*shape, window, groups) and are_even(filters[None])[0]:
+        return are_even(images)
+    return np.zeros(len(images), bool)
 
 
-def _fills_lanes(x: Array, count: int, groups: int) -> bool:
-    covered = count + -count % NARROW.columns(x.dtype)
-    return groups == 1 and x.size > 0 and count >= _LEAST_FILL * covered
-
-
-def _takes_winograd(x: Array, filters: Array, window: Window, groups: int) -> bool:
-    return winograd.applies(x.shape[1], len(filters), len(x), window, groups) and is_even(
-        filters[None]
-    )
-
-
-@one_blas_thread()
-def _by_images(task: Any, y: Array, filters: Array, *arguments: Any) -> list[Array]:
-    return share(task, len(y), y.size + y.size * filters[0].size // FLOPS_PER_ELEMENT, *arguments)
-
-
-def _plus(x: Array, y: Array) -> list[Array]:
-    return [x + y]
-
-
-@conv2d.fast("cpu")
+@conv2d.fast("cpu", when=has_values)
 def blocked_conv(
     x: Array,
     filters: Array,
@@ -71,21 +42,16 @@ def blocked_conv(
     window = Window(x.shape[2:], filters.shape[2:], strides, paddings, dilations)
     if _is_depthwise(x, filters, groups):
         depthwise.forward(x, filters, bias, out, window)
-    elif _is_pointwise(x, window, groups):
-        gemm(as_rows(filters), as_planes(x), as_planes(out))
-        if bias is not None:
-            evaluate(_plus, [out, bias[:, None, None]], [out])
-    elif (deep := deep_winograd.method(x, filters, window, groups)) and deep.forward(bias, out):
-        pass
-    elif _takes_winograd(x, filters, window, groups):
-        _by_images(winograd.Winograd(x, filters, window).forward, out, filters, bias, out)
-    elif _fills_lanes(x, len(filters), groups):
-        direct.forward(x, filters, bias, out, window)
+    elif (taken := _for_winograd(x, filters, window, groups)).any():
+        winograd.forward(x, filters, bias, out, np.flatnonzero(taken), paddings)
+        if not taken.all():
+            Unfolded(window, groups).forward(x[~taken], filters, bias, rest := out[~taken])
+            out[~taken] = rest
     else:
-        _by_images(Im2col(x, filters, window, groups).forward, out, filters, bias, out)
+        Unfolded(window, groups).forward(x, filters, bias, out)
 
 
-@conv2d.fast_backward("cpu")
+@conv2d.fast_backward("cpu", when=has_values)
 def blocked_conv_grad(
     x: Array,
     filters: Array,
@@ -106,29 +72,34 @@ def blocked_conv_grad(
         return
     if _is_depthwise(x, filters, groups):
         depthwise.backward(x, filters, dy, dx, dfilters, window)
-    elif _is_pointwise(x, window, groups):
-        if dfilters is not None:
-            summed_gemm(as_planes(dy), as_planes(x).mT, as_rows(dfilters))
-        if dx is not None:
-            gemm(as_rows(filters).T, as_planes(dy), as_planes(dx))
-    elif (deep := deep_winograd.method(x, filters, window, groups)) and deep.backward(dy, *out[:2]):
-        pass
-    elif _takes_winograd(x, filters, window, groups):
-        _gradients(winograd.Winograd(x, filters, window), filters, dy, dx, dfilters)
-    else:
-        if dfilters is not None and _fills_lanes(x, len(filters), groups):
-            direct.filter_gradient(x, dy, dfilters, window)
-            dfilters = None
-        if dx is not None and _fills_lanes(x, x.shape[1], groups):
-            direct.image_gradient(dy, filters, dx, window)
-            dx = None
-        if dx is not None or dfilters is not None:
-            _gradients(Im2col(x, filters, window, groups), filters, dy, dx, dfilters)
-
-
-def _gradients(
-    method: Im2col | winograd.Winograd, filters: Array, dy: Array, dx: Array, dfilters: Array
-) -> None:
-    parts = _by_images(method.backward, dy, filters, dy, dx, dfilters is not None)
+        return
+    unfolded, taken = Unfolded(window, groups), _for_winograd(dy, filters, window, groups)
     if dfilters is not None:
-        dfilters[...] = functools.reduce(np.add, parts).reshape(filters.shape)
+        both = taken & are_even(x) if taken.any() else taken
+        _filter_gradient(x, dy, dfilters, both, unfolded, paddings)
+    if dx is not None:
+        _image_gradient(dy, filters, dx, taken, unfolded, paddings)
+
+
+def _filter_gradient(
+    x: Array, dy: Array, dfilters: Array, taken: Array, unfolded: Unfolded, paddings: Pair
+) -> None:
+    if not taken.any():
+        unfolded.filter_gradient(x, dy, dfilters)
+        return
+    winograd.filter_gradient(x, dy, dfilters, np.flatnonzero(taken), paddings)
+    if not taken.all():
+        unfolded.filter_gradient(x[~taken], dy[~taken], rest := np.empty_like(dfilters))
+        dfilters += rest
+
+
+def _image_gradient(
+    dy: Array, filters: Array, dx: Array, taken: Array, unfolded: Unfolded, paddings: Pair
+) -> None:
+    if not taken.any():
+        unfolded.image_gradient(dy, filters, dx)
+        return
+    winograd.image_gradient(dy, filters, dx, np.flatnonzero(taken), paddings)
+    if not taken.all():
+        unfolded.image_gradient(dy[~taken], filters, rest := dx[~taken])
+        dx[~taken] = rest

@@ -129,12 +129,3 @@ def one_blas_thread() -> Iterator[None]:
         finally:
             for library, threads in zip(_BLAS, before):
                 library.set_num_threads(threads)
-
-
-def share_ufunc(ufunc: np.ufunc, x: Array, y: Array, out: Array) -> None:
-    """`ufunc(x, y, out=out)` for arrays of one shape."""
-    share(_apply, out.size, out.size, ufunc, x.ravel(), y.ravel(), out.ravel())
-
-
-def _apply(ufunc: np.ufunc, x: Array, y: Array, out: Array, start: int, stop: int) -> None:
-    ufunc(x[start:stop], y[start:stop], out=out[start:stop])

@@ -1,230 +1,195 @@
 """3×3 convolution by Winograd's F(4×4, 3×3): 36 products to a tile of 16 outputs, not 144.
 
-With d a 6×6 tile of the image and g a filter, the outputs are Aᵀ[(G g Gᵀ) ⊙ (Bᵀ d B)]A. Summed
-over channels, each of the 36 products is a matrix product. The gradients are the adjoints of
-the same steps. Images are cut into slabs of 16 channels that lie last, so that the transforms
-vectorise over them.
-
-The transforms mix all of a tile, and cancel only to rounding. So a NaN or a huge value would reach
-outputs whose windows do not hold it, and images that have one are left to im2col.
+Summed over channels, each of the 36 is a matrix product. The transforms mix all of a tile, and
+cancel only to rounding, so a NaN or a huge value would reach outputs whose windows do not hold it.
+Each pass therefore takes the numbers of the images that have none.
 """
 
-import functools
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
 from ..arrays import Array
-from ..windows import Window
-from .im2col import Im2col
-from .jit import compiled, inlined
-from .outliers import as_bits, is_even_below, peak
+from ..windows import Pair, Window
+from . import winograd_transforms as transforms
+from .gemm import FLOPS_PER_ELEMENT, cuts, tile_for
 from .scratch import scratch
-from .simd import SHORT, WIDE, sandwich, transpose_block
+from .vector import (
+    NARROW,
+    WIDE,
+    Index,
+    Lookahead,
+    Tensor,
+    Tile,
+    blocks,
+    lane_count,
+    loop,
+    panel,
+    product,
+    run,
+    staged,
+    transpose,
+    turns,
+    when,
+    width,
+)
+from .winograd_transforms import POINTS, SIDE, STEP, TAPS
 
-# These interpolate at 0, ±1, ±2 and infinity.
-_POINTS = np.array([0, 1, -1, 2, -2])
-_OTHERS = [np.delete(_POINTS, i) for i in range(5)]
-_A = np.vstack([np.vander(_POINTS, 4, increasing=True), [0, 0, 0, 1]])
-_G = np.vstack([np.vander(_POINTS, 3, increasing=True), [0, 0, 1]]).astype(float)
-_G[:5] /= np.array([[np.prod(point - others)] for point, others in zip(_POINTS, _OTHERS)])
-_B = np.array(
-    [*(np.append(np.poly(others)[::-1], 0) for others in _OTHERS), np.poly(_POINTS)[::-1]]
-).T
-_FILTER_TRANSFORM = np.kron(_G, _G)
-
-_from_image, _to_image = sandwich(_B.T.tolist()), sandwich(_B.tolist(), add=True)
-_to_output, _from_output = sandwich(_A.T.tolist()), sandwich(_A.tolist())
-
-_BLOCK_TILES = 128
-CENTRE = 7
-"""The product at (1, 1), which every output gets once."""
-
-
-def is_possible(channels: int, filters: int, window: Window, groups: int) -> bool:
-    """On a smaller image, much of each tile would lie outside it."""
-    plain = (*window.size, *window.strides, *window.dilations, groups) == (3, 3, 1, 1, 1, 1, 1)
-    return plain and min(window.positions) >= 7 and channels % WIDE == filters % WIDE == 0
+_LEAST_CHANNELS, _LEAST_SIDE = 16, 7
+"""With fewer channels the transforms cost more than they save. A smaller image wastes tiles."""
+_LEAST_TILES = 15
+"""These repay transforming the filters."""
+_BLOCK_TILES = 64
+"""These are transformed at once, and each such block reads all the filters."""
 
 
 def applies(channels: int, filters: int, batch: int, window: Window, groups: int) -> bool:
-    """Transforming the filters is repaid only over many tiles."""
-    enough = batch * math.prod(window.positions) >= 16 * 48
-    return enough and is_possible(channels, filters, window, groups)
+    is_plain = (*window.size, *window.strides, *window.dilations, groups) == (3, 3, 1, 1, 1, 1, 1)
+    fits = min(window.positions) >= _LEAST_SIDE and max(window.paddings) <= 2
+    repays = batch * math.prod(_tiles(window.positions)) >= _LEAST_TILES
+    return is_plain and fits and repays and min(channels, filters) >= _LEAST_CHANNELS
 
 
-@inlined
-def _transpose(
-    source: Array,
-    at: int,
-    target: Array,
-    to: int,
-    rows: int,
-    columns: int,
-    strides: tuple[int, int],
+def _tiles(positions: tuple[int, ...]) -> list[int]:
+    return [math.ceil(size / STEP) for size in positions]
+
+
+class _Blocks:
+    """A thread's lines and scratch space, as its kernel sees them."""
+
+    def __init__(self, x: Tensor, share: tuple[Any, ...], tile: Tile) -> None:
+        self._x, (self._lines, self._step, *self._margins) = x, share[:4]
+        canvas, self._inputs, products, filters, taps = share[4:]
+        self.canvas, self._tile = canvas.dense(width()), tile
+        self.products, self._filters = products.dense(panel(tile)), filters.dense(panel(tile))
+        self.taps = taps.dense(panel(tile))
+
+    def __iter__(self) -> Iterator[tuple[slice, Tensor, Tensor]]:
+        """Which lines, those lines, and their inputs, transformed."""
+        for block in blocks(self._lines.shape[0], self._step):
+            lines = self._lines[block]
+            transforms.from_inputs(self._x, lines, self._margins, self.canvas, self._inputs)
+            tiles = lines.shape[0] * transforms.tiles_across(self.canvas)
+            yield block, lines, self._inputs[:, :tiles, : self._x.shape[1]]
+
+    def panels(self, count: Any) -> Iterator[tuple[slice, Tensor]]:
+        """Some filters, and their room. They share one if there is only one block."""
+        for some in blocks(count, columns := panel(self._tile)):
+            yield some, self._filters[some.start // columns % self._filters.shape[0]]
+
+    def is_last(self, block: slice) -> Index:
+        is_last: Index = block.stop > self._lines.shape[0] - 1
+        return is_last
+
+
+@staged
+def _forward(
+    x: Tensor,
+    filters: Tensor,
+    bias: Tensor | None,
+    y: Tensor,
+    *share: Any,
+    tile: Tile,
+    backward: bool,
 ) -> None:
-    """In square blocks where they fit; the last one may overlap the one before."""
-    if rows < SHORT or columns < SHORT:
-        for i in range(rows):
-            for j in range(columns):
-                target[to + j * strides[1] + i] = source[at + i * strides[0] + j]
-        return
-    for first_row in range(0, rows, SHORT):
-        i = min(first_row, rows - SHORT)
-        for first_column in range(0, columns, SHORT):
-            j = min(first_column, columns - SHORT)
-            transpose_block(
-                source, at + i * strides[0] + j, target, to + j * strides[1] + i, strides
+    """`backward` takes the filters flipped, with their first two axes swapped."""
+    work = _Blocks(x, share, tile)
+    for block, lines, inputs in work:
+        for some, transformed in work.panels(y.shape[1]):
+            with when(block.start < 1):
+                if backward:
+                    for k in loop(0, filters.shape[0]):
+                        transpose(filters[k, some], work.taps[TAPS * k :])
+                else:
+                    transpose(filters[some], work.taps)
+                transforms.from_filters(work.taps, transformed, flipped=backward)
+            _products(inputs, transformed[:, : x.shape[1]], work.products, tile)
+            transforms.to_outputs(
+                work.products, bias and bias[some], lines, work.canvas, y[:, some]
             )
 
 
-def to_canvas(images: Array, top: int, left: int, canvas: Array) -> bool:
-    """From [image, channel, row, column] into [image, slab, row, column, lane], at (top, left).
+@staged
+def _filter_gradient(x: Tensor, dy: Tensor, dfilters: Tensor, *share: Any, tile: Tile) -> None:
+    work = _Blocks(x, share, tile)
+    for block, lines, inputs in work:
+        for some, total in work.panels(dy.shape[1]):
+            transforms.from_outputs(dy[:, some], lines, work.canvas, work.products)
+            operands = inputs.T, work.products[:, : inputs.shape[1]], total, tile
+            with when(block.start < 1):
+                _products(*operands)
+            with when(block.start > 0):
+                _products(*operands, add=True)
+            with when(work.is_last(block)):
+                transforms.to_filters(total, work.taps)
+                transpose(work.taps[:, : some.stop - some.start], dfilters[some])
 
-    Stops and gives False at an image with an outlier. A search of its own would wait for memory.
+
+def _products(a: Tensor, b: Tensor, out: Tensor, tile: Tile, *, add: bool = False) -> None:
+    count = turns(a.shape[1], panel(tile), a.shape[2], tile)
+    for k in loop(0, POINTS):
+        ahead = [Lookahead.of(each[(k + 1) % POINTS], count) for each in (a, b)]
+        product(a[k], b[k], out[k], tile, add=add, ahead=ahead)
+
+
+def _shares(
+    x: Array, y: Array, images: Array, margins: Pair
+) -> Iterator[tuple[slice, Tile, tuple[Any, ...]]]:
+    """For each thread: its filters, its tile, and what its kernel makes `_Blocks` of.
+
+    Threads split the more numerous of the filters and the tiles, since each transforms the other.
     """
-    return bool(_bits_to_canvas(as_bits(np.ascontiguousarray(images)), top, left, as_bits(canvas)))
+    (down, across), channels, count = _tiles(y.shape[2:]), x.shape[1], y.shape[1]
+    lines = np.stack([images.repeat(down), np.tile(STEP * np.arange(down), len(images))], 1)
+    work = len(lines) * across * POINTS * count * (1 + channels // FLOPS_PER_ELEMENT)
+    if count > max(len(lines) * across, WIDE.columns(x.dtype)):
+        shares = [(lines, some) for some in cuts(count, WIDE.columns(x.dtype), work)]
+    else:
+        shares = [(lines[some], slice(None)) for some in cuts(len(lines), 1, work)]
+    for part, (own, some) in enumerate(shares):
+        step = math.ceil(len(own) / math.ceil(len(own) * across / _BLOCK_TILES))
+        filters, tiles = len(range(count)[some]), step * across
+        tile, lanes = tile_for(WIDE.rows * NARROW.rows, filters, x.dtype), lane_count(x.dtype)
+        columns = tile.columns(x.dtype)
+        # Odd sizes spread the 36 planes, and the rows of each, over the cache's sets.
+        shapes = [
+            (SIDE, STEP * across + 2, lanes),
+            (POINTS, tiles | 1, (math.ceil(channels / lanes) | 1) * lanes),
+            (POINTS, tiles | 1, columns),
+            (math.ceil(filters / columns) if step < len(own) else 1, POINTS, channels | 1, columns),
+            (channels * TAPS, columns),
+        ]
+        yield some, tile, (own, step, *margins, *scratch(x, *shapes, part=part))
 
 
-@compiled
-def _bits_to_canvas(images: Array, top: int, left: int, canvas: Array) -> bool:
-    count, _, height, width = images.shape
-    source, target, (slabs, rows, line) = images.ravel(), canvas.ravel(), canvas.shape[1:4]
-    for image in range(count):
-        largest = 0
-        for slab in range(image * slabs, (image + 1) * slabs):
-            for row in range(height):
-                at = (slab * WIDE * height + row) * width
-                to = ((slab * rows + top + row) * line + left) * WIDE
-                _transpose(source, at, target, to, WIDE, width, (height * width, WIDE))
-                largest = max(largest, peak(target[to : to + WIDE * width]))
-        if not is_even_below(largest, images[image]):
-            return False
-    return True
+def forward(
+    x: Array, filters: Array, bias: Array | None, y: Array, images: Array, paddings: Pair
+) -> None:
+    rows, jobs = filters.reshape(len(filters), -1), []
+    for some, tile, share in _shares(x, y, images, paddings):
+        arrays = x, rows[some], None if bias is None else bias[some], y[:, some]
+        jobs.append(_forward(*arrays, *share, tile=tile, backward=False))
+    run(jobs)
 
 
-@compiled
-def from_canvas(canvas: Array, top: int, left: int, images: Array) -> None:
-    count, channels, height, width = images.shape
-    source, target, (rows, line) = canvas.ravel(), images.ravel(), canvas.shape[2:4]
-    for slab in range(count * channels // WIDE):
-        for row in range(height):
-            at = ((slab * rows + top + row) * line + left) * WIDE
-            to = (slab * WIDE * height + row) * width
-            _transpose(source, at, target, to, width, WIDE, (WIDE, height * width))
+def image_gradient(dy: Array, filters: Array, dx: Array, images: Array, paddings: Pair) -> None:
+    taps, jobs = filters.reshape(*filters.shape[:2], TAPS), []
+    for some, tile, share in _shares(dy, dx, images, (2 - paddings[0], 2 - paddings[1])):
+        jobs.append(
+            _forward(dy, taps[:, some], None, dx[:, some], *share, tile=tile, backward=True)
+        )
+    run(jobs)
 
 
-@compiled
-def transform(step: int, canvas: Array, corners: Array, products: Array, first: int) -> None:
-    """Move the tiles at `corners`, each (image, row, column), to or from [36, tile, channel].
-
-    There they start at tile `first`.
-    """
-    (_, slabs, rows, line, _), pixels, flat = canvas.shape, canvas.ravel(), products.ravel()
-    plane = products.shape[1] * slabs * WIDE
-    inwards, outwards = (line * WIDE, WIDE, 6 * plane, plane), (6 * plane, plane, line * WIDE, WIDE)
-    for tile in range(len(corners)):
-        image, row, column = corners[tile, 0], corners[tile, 1], corners[tile, 2]
-        for slab in range(slabs):
-            pixel = (((image * slabs + slab) * rows + row) * line + column) * WIDE
-            product = ((first + tile) * slabs + slab) * WIDE
-            if step == FROM_IMAGE:
-                _from_image(pixels, pixel, flat, product, inwards)
-            elif step == FROM_OUTPUT:
-                _from_output(pixels, pixel, flat, product, inwards)
-            elif step == TO_OUTPUT:
-                _to_output(flat, product, pixels, pixel, outwards)
-            else:
-                _to_image(flat, product, pixels, pixel, outwards)
-
-
-FROM_IMAGE, FROM_OUTPUT, TO_OUTPUT, TO_IMAGE = range(4)
-
-
-class Winograd:
-    def __init__(self, x: Array, filters: Array, window: Window) -> None:
-        self.x, self.paddings = x, window.paddings
-        self.direct = functools.partial(Im2col, x, filters, window, 1)
-        self.taps = filters.reshape(*filters.shape[:2], 9)
-        self.filter_transform = _FILTER_TRANSFORM.astype(x.dtype)
-
-        down, across = (math.ceil(size / 4) for size in window.positions)
-        self.tiles_per_image = down * across
-        self.images = max(1, _BLOCK_TILES // self.tiles_per_image)
-        self.canvas_size = 4 * down + 2, 4 * across + 2
-        self.corners = np.argwhere(np.ones((self.images, down, across))).copy() * (1, 4, 4)
-        self.block = math.ceil(len(self.corners) / math.ceil(len(self.corners) / _BLOCK_TILES))
-
-    def forward(self, bias: Array | None, y: Array, start: int, stop: int) -> None:
-        inputs, seen, outputs, products, filters = self._scratch((36, *self.taps.shape[1::-1]))
-        self._transform_filters(self.taps.swapaxes(0, 1), filters)
-        uneven: list[slice] = []
-        for images, blocks in self._blocks(start, stop):
-            if not to_canvas(self.x[images], *self.paddings, inputs):
-                uneven.append(images)
-                continue
-            for corners in blocks:
-                transform(FROM_IMAGE, inputs, corners, seen, 0)
-                np.matmul(seen[:, : len(corners)], filters, out=products[:, : len(corners)])
-                if bias is not None:
-                    products[CENTRE] += bias
-                transform(TO_OUTPUT, outputs, corners, products, 0)
-            from_canvas(outputs, 0, 0, y[images])
-        for images in uneven:  # only now, since im2col takes the scratch space
-            self.direct().forward(bias, y, images.start, images.stop)
-
-    def backward(
-        self, dy: Array, dx: Array | None, want_filters: bool, start: int, stop: int
-    ) -> Array:
-        """Fill this part of dx, and give its share of the filters' gradient."""
-        shapes = [self.canvas_shape(self.x.shape[1]), *[(36, *self.taps.shape[:2])] * 3]
-        inputs, seen, doutputs, dproducts, dinputs, filters, dfilters, part = self._scratch(*shapes)
-        self._transform_filters(self.taps, filters)
-        doutputs.fill(0)
-        dfilters.fill(0)
-        uneven: list[slice] = []
-        for images, blocks in self._blocks(start, stop):
-            if not to_canvas(dy[images], 0, 0, doutputs) or (
-                want_filters and not to_canvas(self.x[images], *self.paddings, inputs)
-            ):
-                uneven.append(images)
-                continue
-            dinputs.fill(0)
-            for corners in blocks:
-                tiles, dtiles = seen[:, : len(corners)], dproducts[:, : len(corners)]
-                transform(FROM_OUTPUT, doutputs, corners, dproducts, 0)
-                if want_filters:
-                    transform(FROM_IMAGE, inputs, corners, seen, 0)
-                    dfilters += np.matmul(dtiles.mT, tiles, out=part)
-                if dx is not None:
-                    np.matmul(dtiles, filters, out=tiles)
-                    transform(TO_IMAGE, dinputs, corners, seen, 0)
-            if dx is not None:
-                from_canvas(dinputs, *self.paddings, dx[images])
-        total = dfilters.reshape(36, -1).T @ self.filter_transform
-        for images in uneven:
-            rest = self.direct().backward(dy, dx, want_filters, images.start, images.stop)
-            total += rest.reshape(total.shape)
-        return total
-
-    def _transform_filters(self, taps: Array, out: Array) -> None:
-        np.matmul(self.filter_transform, taps.reshape(-1, 9).T, out=out.reshape(36, -1))
-
-    def canvas_shape(self, channels: int) -> tuple[int, ...]:
-        return self.images, channels // WIDE, *self.canvas_size, WIDE
-
-    def _scratch(self, *more: tuple[int, ...]) -> list[Array]:
-        """A canvas of zeros and tiles for the inputs, dirty ones for the outputs, and `more`."""
-        tiles = self.block | 1  # an even stride would crowd the 36 planes into few cache sets
-        sides = [(self.canvas_shape(n), (36, tiles, n)) for n in self.taps.shape[1::-1]]
-        arrays = scratch(self.x, *sides[0], *sides[1], *more)
-        arrays[0].fill(0)
-        return arrays
-
-    def _blocks(self, start: int, stop: int) -> Iterator[tuple[slice, list[Array]]]:
-        for first in range(start, stop, self.images):
-            images = slice(first, min(first + self.images, stop))
-            corners = self.corners[: (images.stop - first) * self.tiles_per_image]
-            blocks = [corners[at : at + self.block] for at in range(0, len(corners), self.block)]
-            yield images, blocks
+def filter_gradient(x: Array, dy: Array, dfilters: Array, images: Array, paddings: Pair) -> None:
+    total, jobs, others = dfilters.reshape(len(dfilters), -1), [], []
+    for part, (some, tile, share) in enumerate(_shares(x, dy, images, paddings)):
+        own = total[some]
+        if part and some == slice(None):
+            others.append(own := np.empty_like(total))
+        jobs.append(_filter_gradient(x, dy[:, some], own, *share, tile=tile))
+    run(jobs)
+    for own in others:
+        total += own

@@ -34,10 +34,10 @@ def fold_batch_norm(
     g is Scale / √(Variance + epsilon).
     """
     gain = scale * (variance + epsilon) ** -0.5
-    return filters * gain[:, None, None, None], gain * _centred(bias, mean) + shift
+    return filters * gain[:, None, None, None], gain * centred(bias, mean) + shift
 
 
-def _centred(bias: Array | None, mean: Array) -> Array:
+def centred(bias: Array | None, mean: Array) -> Array:
     return -mean if bias is None else bias - mean
 
 
@@ -65,6 +65,6 @@ def fold_batch_norm_grad(
     inverse = (variance + epsilon) ** -0.5
     gain, dgain = (
         scale * inverse,
-        (dfilters * filters).sum((1, 2, 3)) + dbias * _centred(bias, mean),
+        (dfilters * filters).sum((1, 2, 3)) + dbias * centred(bias, mean),
     )
     return dfilters * gain[:, None, None, None], dgain * inverse, dbias, None, None, dbias * gain

@@ -45,6 +45,22 @@ def test_adamw_in_blocks_follows_the_formula(cli, monkeypatch, kernels):
         np.testing.assert_allclose(np.load("w.npz")[name], expected, atol=1e-11)
 
 
+@pytest.mark.parametrize("kernels", ["fast", "plain"])
+def test_momentum_follows_the_formula(cli, kernels):
+    x, *weights = write(LAYERS, a=(3, 4000), b=(4000, 2))
+    flags = "--epochs 3 --learning-rate 1e-4 --momentum 0.5 --weight-decay 0.1"
+    assert cli(f"{TRAIN} {flags} --save w.npz --kernels {kernels}").status == 0
+    velocities = [0, 0]
+    for _ in range(3):
+        a, b = weights
+        dp = 2 * x @ a @ b / 16
+        for k, g in enumerate([x.T @ dp @ b.T, (x @ a).T @ dp]):
+            velocities[k] = 0.5 * velocities[k] + g + 0.1 * weights[k]
+            weights[k] = weights[k] - 1e-4 * velocities[k]
+    for name, expected in zip("ab", weights):
+        np.testing.assert_allclose(np.load("w.npz")[name], expected, atol=1e-11)
+
+
 @pytest.mark.parametrize("flags", ["--kernels plain", "--kernels fast", "--no-optimize"])
 def test_a_weight_waits_for_the_last_reader_of_a_view_of_it(cli, flags):
     """b's gradient is complete before a's is computed, from a view of b that passes none on."""
@@ -101,11 +117,12 @@ def test_half_a_step_is_never_saved(cli, monkeypatch):
     assert "saved nothing" in outcome.err
 
 
-def test_a_nan_in_backward_is_traced_after_later_weights_have_changed(cli):
+@pytest.mark.parametrize("kernels", ["fast", "plain"])
+def test_a_nan_in_backward_is_traced_after_later_weights_have_changed(cli, kernels):
     ops = [op("elementwise_sub", "a a", "zero"), op("sqrt", "zero", "root")]
-    ops += [op("elementwise_add", "x root", "h"), op("matmul", "h b", "p")]
-    write(ops, a=(3,), b=(3, 2))
-    outcome = cli(f"{TRAIN} --save w.npz --checkpoint c.npz")
+    ops += [op("matmul", "x root", "h"), op("matmul", "h b", "p")]
+    write(ops, a=(3, 4000), b=(4000, 2))
+    outcome = cli(f"{TRAIN} --save w.npz --checkpoint c.npz --kernels {kernels}")
     assert outcome.status == 2
     assert "step 1" in outcome.err
     assert "ops[1] sqrt_grad" in outcome.err
@@ -113,10 +130,11 @@ def test_a_nan_in_backward_is_traced_after_later_weights_have_changed(cli):
     assert not Path("c.npz").exists()
 
 
-def test_an_update_that_overflows_is_named(cli):
-    x, a, b = write(LAYERS, a=(3, 4), b=(4, 2))
+@pytest.mark.parametrize("kernels", ["fast", "plain"])
+def test_an_update_that_overflows_is_named(cli, kernels):
+    x, a, b = write(LAYERS, a=(3, 4000), b=(4000, 2))
     np.savez("data.npz", x=x * 1e100, a=a, b=b)
-    outcome = cli(f"{TRAIN} --optimizer adam --save w.npz")
+    outcome = cli(f"{TRAIN} --optimizer adam --save w.npz --kernels {kernels}")
     assert (outcome.status, Path("w.npz").exists()) == (2, False)
     assert "adam 'b': made the first NaN or infinity, in 'b@SQUARE'" in outcome.err
 

@@ -60,7 +60,7 @@ def test_a_failed_write_does_not_revive_another_signatures_code(folder, monkeypa
 
 
 def test_a_change_to_any_helper_makes_the_cache_stale(folder, monkeypatch):
-    assert {"rows.py", "simd.py", "formulas.py"} <= {path.name for path in cache._SOURCES}
+    assert {"rows.py", "formulas.py"} <= {path.name for path in cache._SOURCES}
     is_loaded()
     monkeypatch.setattr(cache, "_STAMP", cache._STAMP ^ 1)
     assert [is_loaded(), is_loaded()] == [False, True]

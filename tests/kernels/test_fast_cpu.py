@@ -19,7 +19,7 @@ from paddle_netop.engine.check.operators.samples import samples_of
 from paddle_netop.engine.runtime.feed import Fed
 from paddle_netop.engine.runtime.runner import Run, Settings
 from paddle_netop.kernels import Sample, ids, registry, sequences, tied, uniform
-from paddle_netop.kernels.cpu import deep_winograd, threads, winograd
+from paddle_netop.kernels.cpu import threads, winograd
 from paddle_netop.kernels.declaration import Operator
 from paddle_netop.kernels.windows import Window
 
@@ -34,9 +34,11 @@ WINOGRAD = [
     Sample((3, 16, 17, 19), (32, 16, 3, 3), (32,), paddings=[1, 1]),
     Sample((2, 32, 45, 38), (16, 32, 3, 3)),
     Sample((19, 16, 7, 7), (16, 16, 3, 3), (16,), paddings=[1, 1]),
-    Sample((9, 16, 9, 6), (16, 16, 3, 3), paddings=[2, 3]),
+    Sample((9, 17, 9, 6), (19, 17, 3, 3), paddings=[2, 2]),
+    Sample((33, 96, 9, 11), (112, 96, 3, 3), (112,), paddings=[1, 1]),
+    Sample((4, 70, 7, 7), (200, 70, 3, 3), (200,), paddings=[1, 1]),
+    Sample((1, 16, 7, 290), (64, 16, 3, 3), paddings=[1, 0]),
 ]
-DEEP = Sample((33, 96, 9, 11), (112, 96, 3, 3), (112,), paddings=[1, 1])
 # Large enough for several threads and blocks, and of sizes that leave remainders.
 LARGE = {
     "prelu": [
@@ -48,7 +50,10 @@ LARGE = {
     "mul": [
         Sample((m, k), (k, n)) for m, k, n in [(301, 130, 129), (129, 130, 301), (40, 3001, 41)]
     ],
-    "add": [Sample([(301, 503)] * 3)],
+    "add": [Sample([(301, 503)] * count) for count in (3, 6)],
+    "sgd": [Sample(*[(7, 4099)] * 3, learning_rate=0.1, momentum=0.9, weight_decay=0.2)],
+    "reshape": [Sample((7, 33, 129), shape=[-1, 43])],
+    "fold_batch_norm": [Sample((37, 41, 3, 3), (37,), (37,), (37,), uniform((37,), 1, 2), (37,))],
     "add_two": [Sample((301, 503), (301, 503))],
     "rowwise_add": [Sample((3, 101, 503), (503,))],
     "elementwise_mul": [Sample((301, 503), (301, 503))],
@@ -126,7 +131,9 @@ LARGE = {
         Sample((2, 37, 19, 21), (45, 37, 1, 1)),
         Sample((3, 31, 39, 37), (61, 31, 3, 2), (61,), strides=[2, 2], paddings=[1, 0]),
         Sample((1, 93, 7, 9), (95, 93, 2, 3), dilations=[2, 1]),
-        DEEP,
+        Sample((5, 530, 7, 7), (140, 530, 1, 1), (140,)),
+        Sample((1, 9, 700, 1), (20, 9, 3, 1), (20,), strides=[2, 1], paddings=[1, 0]),
+        Sample((2, 3, 64, 48), (40, 3, 16, 16), (40,), strides=[16, 16]),
         Sample((0, 3, 5, 5), (2, 3, 3, 3), (2,)),
     ],
 }
@@ -153,8 +160,9 @@ def results(network, kernels, dtype, feed):
 @pytest.mark.parametrize(("declared", "sample"), CASES)
 def test_fast_kernels_agree_with_plain_ones(declared, sample, dtype):
     network = sample_network(declared, sample)
-    shape = Run(network).step()["Out"].shape
-    feed = {"Out@GRAD": Fed(np.random.default_rng(0).normal(size=shape))}
+    outputs, rng = Run(network).step(), np.random.default_rng(0)
+    given = ["Out"] if "Out" in outputs else outputs
+    feed = {f"{name}@GRAD": Fed(rng.normal(size=outputs[name].shape)) for name in given}
     floats = [name for name, variable in network.variables.items() if variable.is_float]
     alone = itertools.combinations(floats, len(floats) - 1) if dtype == "float32" else []
     for frozen in [(), *alone]:
@@ -178,11 +186,6 @@ def test_the_winograd_cases_do_take_winograd(sample):
     x, filters = sample.inputs[:2]
     window = Window(x[2:], filters[2:], (1, 1), sample.attrs.get("paddings", (0, 0)))
     assert winograd.applies(x[1], filters[0], x[0], window, 1)
-
-
-def test_the_deep_case_takes_the_deep_method():
-    x, filters = (np.ones(shape, "f4") for shape in DEEP.inputs[:2])
-    assert deep_winograd.method(x, filters, Window(x.shape[2:], (3, 3), (1, 1), (1, 1)), 1)
 
 
 @pytest.mark.parametrize("name", LARGE)
@@ -265,3 +268,18 @@ def test_blas_gets_its_threads_back_after_an_error():
     with pytest.raises(KeyError), threads.one_blas_thread():
         raise KeyError
     assert threadpoolctl.threadpool_info() == before
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(40))
+def test_convolutions_of_random_geometry_agree(seed):
+    rng = np.random.default_rng(seed)
+    size, strides, dilations, paddings = (rng.integers(1, top, 2) for top in (5, 4, 3, 4))
+    (batch, groups), (channels, filters) = rng.integers(1, 4, 2), rng.integers(1, 40, 2)
+    image = dilations * size + rng.integers(0, 30, 2)
+    shapes = (batch, groups * channels, *image), (groups * filters, channels, *size)
+    pairs = {"strides": strides, "dilations": dilations, "paddings": paddings - 1}
+    attrs = {name: pair.tolist() for name, pair in pairs.items()}
+    inputs = [tuple(map(int, shape)) for shape in (*shapes, shapes[1][:1])]
+    sample = Sample(*inputs, groups=int(groups), **attrs)
+    test_fast_kernels_agree_with_plain_ones(FAST["conv2d"], sample, "float32")

@@ -9,8 +9,8 @@ from paddle_netop.engine.io.netfile import load_network
 from paddle_netop.engine.runtime.feed import Fed
 from paddle_netop.engine.runtime.runner import Run, Settings
 from paddle_netop.kernels import Sample, registry, uniform
-from paddle_netop.kernels.cpu import winograd
-from paddle_netop.kernels.cpu.outliers import is_even
+from paddle_netop.kernels.cpu import conv
+from paddle_netop.kernels.cpu.outliers import are_even
 from paddle_netop.kernels.declaration import Operator
 
 WINOGRAD = Sample((3, 16, 17, 19), (16, 16, 3, 3), (16,), paddings=[1, 1])
@@ -99,10 +99,11 @@ def test_ordinary_activations_and_gradients_have_no_outlier(dtype):
     a, b = np.random.default_rng(0).normal(size=(2, 8, 16, 28, 28))
     relu, framed = np.maximum(a, 0), a * (np.arange(28) > 9)
     for values in a, a * 1e-9, relu, relu * 1e6, framed, a * b, a * (b > 1), a * 0:
-        assert is_even(values.astype(dtype))
+        assert are_even(values.astype(dtype)).all()
 
 
 def test_the_benchmark_keeps_to_winograd(monkeypatch):
-    monkeypatch.delattr(winograd.Im2col, "__init__")  # so that using it raises
+    for name in "forward", "image_gradient", "filter_gradient":
+        monkeypatch.delattr(conv.Unfolded, name)  # so that using it raises
     network = load_network(ROOT / "benchmarks" / "networks" / "conv_block.json")
     assert np.isfinite(results(network, {}, "fast")["loss"])

@@ -19,7 +19,8 @@ from .control import (
 )
 from .functions import exp_below_zero, log1p
 from .jobs import parts, run, run_rows
-from .matrices import NARROW, WIDE, Tile, copy, fill, pack, panel, product, transpose, width
+from .lookahead import Lookahead, following, with_following
+from .matrices import NARROW, WIDE, Tile, copy, fill, pack, panel, product, transpose, turns, width
 from .staging import staged
 from .target import lane_count
 from .tensors import Tensor
@@ -30,6 +31,7 @@ __all__ = [
     "WIDE",
     "Cell",
     "Index",
+    "Lookahead",
     "Mask",
     "Size",
     "Tensor",
@@ -42,6 +44,7 @@ __all__ = [
     "exp_below_zero",
     "fill",
     "first_lanes",
+    "following",
     "lane_count",
     "lanes",
     "larger",
@@ -58,8 +61,10 @@ __all__ = [
     "staged",
     "total",
     "transpose",
+    "turns",
     "vector",
     "when",
     "where",
     "width",
+    "with_following",
 ]

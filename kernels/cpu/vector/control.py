@@ -20,11 +20,7 @@ class Cell:
     """A vector that changes as a loop goes round."""
 
     def __init__(self, value: Vector | float = 0) -> None:
-        entry = stage.builder.function.entry_basic_block
-        here = stage.builder.block
-        stage.builder.position_at_start(entry)
-        self._address = stage.builder.alloca(stage.floats)
-        stage.builder.position_at_end(here)
+        self._address = stage.variable(stage.floats)
         self.value = value
 
     @property
@@ -53,7 +49,7 @@ def loop(start: Size, stop: Size, step: Size = 1) -> Iterator[Index]:
     builder.position_at_end(after)
 
 
-def blocks(size: Size, length: int) -> Iterator[slice]:
+def blocks(size: Size, length: Size) -> Iterator[slice]:
     for first in loop(0, size, length):
         yield slice(first, least(first + length, size))
 

@@ -1,14 +1,17 @@
 """Products, transposes and copies of matrices that are in cache."""
 
 import itertools
+import math
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from .control import Cell, blocks, lanes, loop, spans, when
+from .lookahead import TURN, Lookahead
 from .target import REGISTERS, lane_count, stage
 from .tensors import Tensor
-from .values import Size, Vector, first_lanes, index, least
+from .values import Index, Size, Vector, first_lanes, index, least
 
 
 class Tile(NamedTuple):
@@ -53,6 +56,7 @@ def product(
     *,
     add: bool = False,
     bias: Tensor | None = None,
+    ahead: Sequence[Lookahead] = (),
 ) -> None:
     """out = a @ b + bias, or out += a @ b. Only `a` may be a transpose."""
     rows, depth = a.shape
@@ -64,7 +68,7 @@ def product(
             tile = [[Cell(bias.load(*each) if bias else 0) for each in columns] for _ in lines]
             for row, (start, _) in itertools.product(range(shape.rows), columns):
                 out[least(top + row, rows - 1)].prefetch(start)
-            for k in loop(0, depth):
+            for k in _along(depth, ahead):
                 factors = [b[k].load(*column) for column in columns]
                 for line, cells in zip(lines, tile):
                     weight = line[k]
@@ -75,6 +79,19 @@ def product(
                     target = out[top + row]
                     for cell, (start, mask) in zip(cells, columns):
                         (target.add if add else target.store)(start, cell.value, mask)
+
+
+def _along(depth: Size, ahead: Sequence[Lookahead]) -> Iterator[Index]:
+    for turn in blocks(depth, TURN) if ahead else [slice(0, depth)]:
+        for each in ahead:
+            each.advance()
+        yield from loop(turn.start, turn.stop)
+
+
+def turns(rows: Size, columns: Size, depth: Size, shape: Tile) -> Index:
+    """How often a product of this size lets its lookaheads advance."""
+    steps = zip((rows, columns, depth), (shape.rows, panel(shape), TURN))
+    return math.prod(((index(size) + step - 1) // step for size, step in steps), start=index(1))
 
 
 def transposed(block: list[Vector]) -> list[Vector]:

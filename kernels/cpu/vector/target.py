@@ -41,6 +41,14 @@ class _Stage:
         self.builder = ir.IRBuilder(function.append_basic_block())
         return function.args
 
+    def variable(self, kind: Any) -> Any:
+        """Its address. Made at the function's start, it is kept in a register."""
+        here = self.builder.block
+        self.builder.position_at_start(self.builder.function.entry_basic_block)
+        address = self.builder.alloca(kind)
+        self.builder.position_at_end(here)
+        return address
+
     def intrinsic(self, name: str, result: Any, *arguments: Any, suffix: str = "") -> Any:
         """A call of one of LLVM's functions on vectors of floats."""
         name = f"llvm.{name}.v{self.lanes}f{8 * self.dtype.itemsize}{suffix}"

@@ -24,7 +24,15 @@ class Tensor:
 
     @property
     def T(self) -> "Tensor":
-        return replace(self, shape=self.shape[::-1], strides=self.strides[::-1])
+        """With its last two axes swapped."""
+        shape, strides = ((*x[:-2], x[-1], x[-2]) for x in (self.shape, self.strides))
+        return replace(self, shape=shape, strides=strides)
+
+    def dense(self, columns: int) -> "Tensor":
+        """The same, with the length and the stride of its rows known to the compiler."""
+        *outer, _, itemsize = self.strides
+        strides = (*outer, columns * itemsize, itemsize)
+        return replace(self, shape=(*self.shape[:-1], columns), strides=strides)
 
     def __getitem__(self, key: Any) -> Any:
         view = self._view(key)
