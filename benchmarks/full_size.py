@@ -12,8 +12,9 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+from peak import peak_flops
 from real_models import measure
-from step import HERE, Worker, print_row, product_peak
+from step import HERE, Worker, print_row
 
 MODELS = ["distilgpt2", "distilbert", "vit_base", "whisper_tiny", "resnet50"]
 CONVOLUTIONAL = ["resnet50"]
@@ -38,31 +39,35 @@ def difference(ours, theirs):
 
 
 def contest(folder, suffix, arguments):
-    """Our worker, PyTorch's seconds in each round and its peak, and how far the results differ."""
+    """Our worker, PyTorch's best seconds and bytes, the machine's peaks, and the results' gap."""
     files = folder / "model.onnx", folder / "feed.npz"
     ours = Worker(f"ours{suffix}", "default", *files, "cpu")
     forms = ["default", "channels_last"][: 1 + (folder.name in CONVOLUTIONAL)]
     peers = [Worker(f"module{suffix}", form, *files, "cpu") for form in forms]
+    flops = []
     for _ in range(arguments.rounds):
-        for worker in ours, *peers:
+        for worker in *peers, ours:
             worker.take_turn(arguments.seconds)
+        flops.append(peak_flops())
     for worker in ours, *peers:
         worker.finish()
     gap = max(difference(ours.gradients, peer.gradients) for peer in peers)
     assert gap < TOLERANCE, f"{folder.name}: PyTorch's results differ from ours by {gap:.1e}"
-    turns = min((peer.turns for peer in peers), key=sum)  # it gets its better form on each count
-    return ours, np.array(turns), min(peer.peak_bytes for peer in peers), gap
+    turns = min((peer.turns for peer in peers), key=sum)
+    return ours, np.array(turns), min(peer.peak_bytes for peer in peers), np.array(flops), gap
 
 
-def model_row(folder, arguments, peak_flops, speedups):
+def model_row(folder, arguments, speedups):
     weights, flops = export(folder, *["--flops"] * bool(arguments.rounds))
     cells = {"model": folder.name, "weights, MB": f"{weights / 1e6:.0f}"}
     for work, suffix, results in ("step", "", "gradients"), ("AdamW", "-adamw", "losses"):
-        ours, turns, peak, gap = contest(folder, suffix, arguments)
+        ours, turns, peak, machine, gap = contest(folder, suffix, arguments)
         if arguments.rounds:
             speedups[work].append(np.median(turns / ours.turns))
+            cells[f"{work}, ms"] = f"{1e3 * np.median(ours.turns):.0f}"
             cells[f"{work}, × PyTorch"] = f"{speedups[work][-1]:.2f}"
-            cells[f"{work}, share of peak"] = f"{flops / np.median(ours.turns) / peak_flops:.0%}"
+            cells[f"{work}, share of peak"] = f"{np.median(flops / machine / ours.turns):.0%}"
+            cells["peak, GFLOP/s"] = f"{np.median(machine) / 1e9:.0f}"
         cells[f"{work}, MB"] = f"{ours.peak_bytes / 1e6:.0f}"
         cells[f"PyTorch's {work}, MB"] = f"{peak / 1e6:.0f}"
         cells[f"{results} differ by"] = f"{gap:.0e}"
@@ -86,11 +91,11 @@ def main():
     parser.add_argument("--seconds", type=float, default=1, help="for each runner in each round")
     parser.add_argument("--no-check", action="store_true", help="leave paddle-gradcheck out")
     arguments = parser.parse_args()
-    peak_flops, speedups = arguments.rounds and product_peak(), {"step": [], "AdamW": []}
+    speedups = {"step": [], "AdamW": []}
 
     for position, name in enumerate(arguments.models):
         with tempfile.TemporaryDirectory() as folder:
-            cells = model_row(Path(folder, name), arguments, peak_flops, speedups)
+            cells = model_row(Path(folder, name), arguments, speedups)
         print_row(cells, is_first=not position)
     print()
     for work, ratios in speedups.items() if arguments.rounds else ():

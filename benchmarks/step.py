@@ -14,12 +14,11 @@ import subprocess
 import sys
 import tempfile
 import time
-import timeit
 from pathlib import Path
 from subprocess import PIPE
 
 import numpy as np
-from threadpoolctl import threadpool_info
+from peak import peak_flops
 
 from paddle_netop.engine.graph.infer import infer
 from paddle_netop.engine.io.netfile import load_network
@@ -49,12 +48,6 @@ def product_flops(network):
             products = sum(name in op.writes for name in op.outputs[:2])
             flops += 2 * y.size * depth * products
     return flops
-
-
-def product_peak(size=2048):
-    a = np.random.default_rng(0).random((size, size), np.float32)
-    b, out = a.T.copy(), np.empty_like(a)
-    return 2 * size**3 / min(timeit.repeat(lambda: np.matmul(a, b, out=out), number=1, repeat=40))
 
 
 def largest_difference(ours, theirs):
@@ -131,7 +124,7 @@ def main():
     arguments = parser.parse_args()
     on_cpu = arguments.device == "cpu"
     os.environ["CUPY_TF32"] = "0"  # the peer has it off too
-    peers, peak = (["torch", "jax"], product_peak()) if on_cpu else (["torch"], None)
+    peers = ["torch", "jax"] if on_cpu else ["torch"]
 
     ratios = []
     for net in arguments.nets:
@@ -146,7 +139,7 @@ def main():
             cells["× faster peer"] = f"{ratios[-1][1]:.2f}"
             cells |= {f"{name}, MiB": f"{peaks[name] / 2**20:.1f}" for name in ("ours", "torch")}
             flops = product_flops(load_network(HERE / "networks" / f"{net}.json"))
-            cells["share of peak"] = f"{flops / np.median(turns['ours']) / peak:.0%}"
+            cells["share of peak"] = f"{flops / np.median(turns['ours']) / peak_flops():.0%}"
         cells["gradients differ by"] = f"{difference:.0e}"
         print_row(cells, is_first=len(ratios) == 1)
 
@@ -157,9 +150,6 @@ def main():
     )
     if on_cpu:
         print(f"Against the faster peer: geometric mean {mean(over_faster):.2f}.")
-        blas = next(library for library in threadpool_info() if library["user_api"] == "blas")
-        kernel = f"{blas['internal_api']} {blas.get('architecture', '')}"
-        print(f"Matrix-product peak: {peak / 1e9:.0f} GFLOP/s, with {kernel}.")
 
 
 if __name__ == "__main__":

@@ -40,12 +40,8 @@ PARALLEL = {
     "_Watcher": [f"engine/check/watch/{name}" for name in ("jax", "paddle", "pytorch")],
 }
 """Classes that have the same role, one for each framework."""
-CLASHES = {
-    "Cell": ["kernels/cells", "kernels/cpu/vector/control"],
-    "Inputs": ["engine/check/numeric/rows", "engine/runtime/feed"],
-    "Step": ["kernels/ops/chain"],  # as docs/network.schema.json names it
-}
-"""Names that still have two meanings. Add none."""
+RELEASED = {"Step": ["kernels/ops/chain"]}
+"""docs/network.schema.json has published this name, for another thing."""
 SOURCES = sorted(
     path for top in ("cli", "engine", "kernels") for path in (ROOT / top).rglob("*.py")
 )
@@ -92,5 +88,5 @@ def test_no_class_name_is_defined_twice():
                 modules[node.name].append(path.relative_to(ROOT).with_suffix("").as_posix())
     repeated = {name: sorted(found) for name, found in modules.items() if len(found) > 1}
     assert repeated == {
-        name: sorted(PARALLEL.get(name, []) + CLASHES.get(name, [])) for name in PARALLEL | CLASHES
+        name: sorted(PARALLEL.get(name, []) + RELEASED.get(name, [])) for name in PARALLEL
     }

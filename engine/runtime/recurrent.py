@@ -59,7 +59,7 @@ class StepNet(Subnet):
         return self._fresh("OUT", len(self.outputs))
 
     @cached_property
-    def carried(self) -> list[str]:
+    def updated(self) -> list[str]:
         return self._fresh("NEXT", len(self.memories))
 
     def _fresh(self, purpose: str, count: int) -> list[str]:
@@ -80,7 +80,7 @@ class StepNet(Subnet):
         for name in results:
             if name not in defined:
                 raise InputError(unknown("variable", name, defined))
-        ends, copy = zip(results, self.stacked + self.carried), standard_name("scale")
+        ends, copy = zip(results, self.stacked + self.updated), standard_name("scale")
         copies = create_net([{"type": copy, "inputs": [v], "outputs": [end]} for v, end in ends])
         return single_assignment(NetOp([body, copies]).seal(), known)
 
@@ -110,7 +110,7 @@ class _Loop:
     def forward(self, times: range, outs: list[Array]) -> list[list[Array]]:
         """Fill `outs`, and give the memories that each step began with."""
         step = self.step
-        program = self._program(None, lambda: (step.net, self.specs, step.stacked + step.carried))
+        program = self._program(None, lambda: (step.net, self.specs, step.stacked + step.updated))
         memories, history = self.initial, []
         for time in times:
             history.append(memories)
@@ -118,7 +118,7 @@ class _Loop:
             for out, name in zip(outs, step.stacked):
                 out[time] = results[name]
             memories = [
-                self._moved(time, old, results[v]) for old, v in zip(memories, step.carried)
+                self._moved(time, old, results[v]) for old, v in zip(memories, step.updated)
             ]
         return history
 
@@ -138,7 +138,7 @@ class _Loop:
             [xp.zeros_like(v) for v in group] for group in (self.xs, self.initial, self.parameters)
         )
         for time, memories in reversed(list(zip(times, self.forward(times, [])))):
-            seeds = zip(step.stacked + step.carried, [dout[time] for dout in douts] + dmemories)
+            seeds = zip(step.stacked + step.updated, [dout[time] for dout in douts] + dmemories)
             results = self._run(program, time, memories, {v + GRAD: seed for v, seed in seeds})
             dmemories = [xp.zeros_like(memory) for memory in self.initial]
             totals = [*(dx[time, ...] for dx in dxs), *dmemories, *dparameters]
@@ -149,7 +149,7 @@ class _Loop:
 
     def _with_backward(self, frozen: frozenset[str]) -> tuple[NetOp, dict[str, Spec], list[str]]:
         step, net = self.step, self.step.net
-        ends = step.stacked + step.carried
+        ends = step.stacked + step.updated
         unread = set(net.outputs).difference(net.temporaries, ends)
         reverse = NetOp([backward_among(net, step.arguments, frozen | unread, None)]).seal()
         whole, written = NetOp([net, reverse]).seal(), set(reverse.outputs)
@@ -300,7 +300,7 @@ def recurrent_shape(
             count = len(getattr(step_net, key))
             require(count == len(given), f"names {count} {key}, but the op has {len(given)}")
         specs = infer(step_net.net.leaves(), step_net.specs(xs, initial + parameters))
-        for (old, new), end in zip(step_net.memories, step_net.carried):
+        for (old, new), end in zip(step_net.memories, step_net.updated):
             problem = f"memory {new!r} has shape {specs[end]}, but {old!r} has {specs[old]}"
             require(specs[end] == specs[old], problem)
     outs = [specs[end] for end in step_net.stacked]

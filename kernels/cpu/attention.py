@@ -17,8 +17,8 @@ from .gemm import FLOPS_PER_ELEMENT
 from .scratch import scratch
 from .vector import (
     NARROW,
-    Cell,
     Index,
+    Register,
     Size,
     Tensor,
     Vector,
@@ -68,7 +68,7 @@ class _Panel:
         if mask:
             transpose(mask[first : first + q.shape[0], :count], self.mask)
         for at, _ in lanes(panel()):
-            top, total = Cell(-math.inf), Cell()
+            top, total = Register(-math.inf), Register()
             for key in loop(0, count):
                 score = self.weights[key].load(at)
                 if mask:
@@ -95,7 +95,7 @@ class _Panel:
     def differentiate(self, count: Size, first: Index, is_masked: bool, scale: Vector) -> None:
         """Turn `dweights` into the gradient of the unscaled scores."""
         for at, _ in lanes(panel()):
-            overlap = Cell()
+            overlap = Register()
             for key in loop(0, count):
                 overlap.value += self.weights[key].load(at) * self.dweights[key].load(at)
             for key in loop(0, count):

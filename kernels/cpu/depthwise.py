@@ -8,7 +8,7 @@ from ..arrays import Array
 from ..windows import Window
 from .rows import as_planes, as_rows
 from .slabs import Slabs, shares
-from .vector import Cell, Tensor, fill, first_lanes, lane_count, run, staged, transpose
+from .vector import Register, Tensor, fill, first_lanes, lane_count, run, staged, transpose
 
 
 def _factors(filters: Tensor, slabs: Slabs, size: int) -> list[Any]:
@@ -50,13 +50,13 @@ def _backward(
         transpose(dy[image, channels], slabs.outputs)
         if dfilters:
             slabs.read(x[image, channels])
-            sums = [Cell() for _ in range(size)]
+            sums = [Register() for _ in range(size)]
             for position, window in slabs.windows(size, slabs.canvas):
                 given = slabs.outputs[position].load()
-                for cell, tap in zip(sums, window):
-                    cell.value += given * tap.load()
-            for k, cell in enumerate(sums):
-                dfilters[k].add(channels.start, cell.value)
+                for register, tap in zip(sums, window):
+                    register.value += given * tap.load()
+            for k, register in enumerate(sums):
+                dfilters[k].add(channels.start, register.value)
         if dx:
             fill(slabs.dcanvas, 0)
             factors = _factors(filters[channels], slabs, size)

@@ -12,8 +12,8 @@ from ..arrays import Array
 from ..spec import Shape, Spec
 from ..sums import SHORT
 from .vector import (
-    Cell,
     Index,
+    Register,
     Tensor,
     accumulate,
     compensated,
@@ -158,7 +158,7 @@ def _loop(
         first = piece % pieces * _PIECE
         rows = [x.nth(piece // pieces, 1)[first:] for x in arrays]
         excess = dict(zip(long_sums, rows[len(steps) :]))
-        totals = {k: Cell() for k in sums if not steps[k]}
+        totals = {k: Register() for k in sums if not steps[k]}
         # LLVM cannot know that no store changes these, and would compute with them at every turn.
         fixed = {k: rows[k][0] for k in range(inputs) if not steps[k]}
         for at, mask in lanes(least(_PIECE, width - first)):
@@ -171,8 +171,8 @@ def _loop(
                     accumulate(rows[k], excess[k], at, y, mask)
                 else:
                     (rows[k].add if k in sums else rows[k].store)(at, y, mask)
-        for k, cell in totals.items():
-            term = cell.value.across(np.add)
+        for k, register in totals.items():
+            term = register.value.across(np.add)
             if k in excess:
                 rows[k][0], excess[k][0] = compensated(rows[k][0], excess[k][0], term)
             else:

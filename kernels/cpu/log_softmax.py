@@ -8,9 +8,9 @@ from ..arrays import Array
 from ..ops.log_softmax import log_softmax
 from .elementwise import has_values
 from .vector import (
-    Cell,
     Index,
     Mask,
+    Register,
     Tensor,
     exp_below_zero,
     lanes,
@@ -26,7 +26,7 @@ from .vector import (
 
 def log_sum(x: Tensor, top: Any) -> Any:
     """log Σ exp(x - top). The maximum's term is 1, which would round the small ones away."""
-    maxima = Cell()
+    maxima = Register()
 
     def smaller(at: Index, mask: Mask) -> Any:
         value = x.load(at, mask)

@@ -88,13 +88,11 @@ def _backward(
         for row in loop(0, batch):
             for at, mask in lanes(width):
                 saved = [gates[t, row].load(k * width + at, mask) for k in range(kind.saved)]
-                before, after, given, carried = (
+                before, after, given, later = (
                     [source[k, row].load(at, mask) for k in range(kind.states)]
                     for source in (states, ys[:, t], dys[:, t], dstates)
                 )
-                *dgates, dbefore = kind.back(
-                    saved, before, after, [*map(np.add, given, carried)], np
-                )
+                *dgates, dbefore = kind.back(saved, before, after, [*map(np.add, given, later)], np)
                 for target, values in zip([dx] if kind.adds_gates else [dx, drecalled], dgates):
                     for k, value in enumerate(values):
                         target[t, row].store(k * width + at, value, mask)

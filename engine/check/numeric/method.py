@@ -15,7 +15,7 @@ from ..reductions import count
 from ..report import InputReport, Report, Verdict
 from ..verdict import judged, stop_in, summary
 from . import search
-from .rows import Inputs, malformed
+from .rows import Targets, malformed
 from .subject import Backward, Forward, Point, Subject
 from .widening import gives_the_same, in_both_types, in_float64
 
@@ -61,11 +61,11 @@ def check_arrays(
     # Probes leave domains and overflow by design.
     with np.errstate(all="ignore"), warnings_ignored():
         point = Point.at(subject, inputs, seed, precision)
-        rows = _rows(Inputs(point, names, wrt, seed, options, point.precision), joint, widened)
+        rows = _rows(Targets(point, names, wrt, seed, options, point.precision), joint, widened)
     return Report.of(rows, subject.calls)
 
 
-def _rows(given: Inputs, joint: bool, widened: Subject | None) -> list[InputReport]:
+def _rows(given: Targets, joint: bool, widened: Subject | None) -> list[InputReport]:
     point, positions = given.point, given.wrt
     faults = ((k, malformed(point.gradients[k], point.inputs[k])) for k in positions)
     known = {k: given.row(k, fault) for k, fault in faults if fault}
@@ -91,7 +91,7 @@ def _rows(given: Inputs, joint: bool, widened: Subject | None) -> list[InputRepo
     return [known.get(k) or given.row(k, entry) for k in positions]
 
 
-def _one_by_one(given: Inputs, wide: Inputs | None) -> dict[int, InputReport]:
+def _one_by_one(given: Targets, wide: Targets | None) -> dict[int, InputReport]:
     subject, rows, rough = given.point.subject, {}, []
     for position in given.wrt:
         before = subject.calls

@@ -37,7 +37,7 @@ class Searched:
 
 
 @dataclass(frozen=True)
-class Inputs:
+class Targets:
     """Those at `wrt` are to be checked, in the type that runs at `point`."""
 
     point: Point

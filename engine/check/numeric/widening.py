@@ -15,7 +15,7 @@ from ..report import Resolution, Verdict
 from ..verdict import COARSEST, claiming, judged, stop_in, summary
 from . import search
 from .fault import Fault
-from .rows import Inputs, Searched, malformed
+from .rows import Searched, Targets, malformed
 from .rule import Rule
 from .subject import Point, Subject, flatten
 
@@ -28,7 +28,7 @@ def gives_the_same(point: Point, y: Array | None) -> bool:
     return y is not None and Difference(y, point.y).relative <= limit
 
 
-def in_float64(given: Inputs, subject: Subject) -> Inputs | None:
+def in_float64(given: Targets, subject: Subject) -> Targets | None:
     """The same function in float64, if it is narrower, runs there, and is the same there."""
     point = given.point
     if Precision.coarsest(point.inputs).eps > DOUBLE.eps and not point.emulated:
@@ -43,11 +43,11 @@ def in_float64(given: Inputs, subject: Subject) -> Inputs | None:
 
 
 def in_both_types(
-    given: Inputs, wide: Inputs | None, positions: Sequence[int], is_joint: bool
+    given: Targets, wide: Targets | None, positions: Sequence[int], is_joint: bool
 ) -> Searched:
     """The verdict in the given type, which float64 may sharpen but never overrule."""
 
-    def searched(inputs: Inputs, is_brief: bool = False) -> Searched:
+    def searched(inputs: Targets, is_brief: bool = False) -> Searched:
         if is_joint:
             return inputs.search_jointly(
                 search.brief_joint if is_brief else search.joint, positions
@@ -92,7 +92,7 @@ SAME_CODE = 100
 
 
 @Rule
-def is_same_code(given: Inputs, gap: float) -> bool:
+def is_same_code(given: Targets, gap: float) -> bool:
     """Results within `SAME_CODE` epsilons of float64's come from a formula that has passed."""
     return gap < SAME_CODE * given.shipped.eps
 

@@ -6,7 +6,7 @@ A Python loop in a kernel is unrolled; `loop` and `lanes` are loops in the code 
 """
 
 from .control import (
-    Cell,
+    Register,
     accumulate,
     blocks,
     compensated,
@@ -29,10 +29,10 @@ from .values import Index, Mask, Size, Vector, first_lanes, least, vector, where
 __all__ = [
     "NARROW",
     "WIDE",
-    "Cell",
     "Index",
     "Lookahead",
     "Mask",
+    "Register",
     "Size",
     "Tensor",
     "Tile",

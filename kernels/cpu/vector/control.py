@@ -16,7 +16,7 @@ _BLOCK = 1024
 """A sum is taken in blocks of this many terms, so that a long one stays accurate."""
 
 
-class Cell:
+class Register:
     """A vector that changes as a loop goes round."""
 
     def __init__(self, value: Vector | float = 0) -> None:
@@ -91,9 +91,9 @@ def lanes(count: Size) -> Iterator[tuple[Index, Mask]]:
 
 def total(count: Size, term: Term) -> Any:
     """The sum of the vectors' lanes along a row."""
-    whole, excess = Cell(), Cell()
+    whole, excess = Register(), Register()
     for first in loop(0, count, _BLOCK):
-        part = Cell()
+        part = Register()
         for start, mask in lanes(least(_BLOCK, count - first)):
             part.value += _masked(term(first + start, mask), mask, 0)
         whole.value, excess.value = compensated(whole.value, excess.value, part.value)
@@ -121,7 +121,7 @@ def larger(a: Vector, b: Vector) -> Any:
 
 def largest(count: Size, term: Term) -> Any:
     """It passes over NaNs."""
-    top = Cell(-math.inf)
+    top = Register(-math.inf)
     for start, mask in lanes(count):
         top.value = larger(top.value, _masked(term(start, mask), mask, -math.inf))
     return top.value.across(larger)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from .control import Cell, blocks, lanes, loop, spans, when
+from .control import Register, blocks, lanes, loop, spans, when
 from .lookahead import TURN, Lookahead
 from .target import REGISTERS, lane_count, stage
 from .tensors import Tensor
@@ -65,20 +65,20 @@ def product(
         columns = [(left + k, None if rest is None else first_lanes(rest - k)) for k in offsets]
         for top in loop(0, rows, shape.rows):
             lines = [a[least(top + row, rows - 1)] for row in range(shape.rows)]
-            tile = [[Cell(bias.load(*each) if bias else 0) for each in columns] for _ in lines]
+            tile = [[Register(bias.load(*each) if bias else 0) for each in columns] for _ in lines]
             for row, (start, _) in itertools.product(range(shape.rows), columns):
                 out[least(top + row, rows - 1)].prefetch(start)
             for k in _along(depth, ahead):
                 factors = [b[k].load(*column) for column in columns]
-                for line, cells in zip(lines, tile):
+                for line, registers in zip(lines, tile):
                     weight = line[k]
-                    for cell, factor in zip(cells, factors):
-                        cell.value += weight * factor
-            for row, cells in enumerate(tile):
+                    for register, factor in zip(registers, factors):
+                        register.value += weight * factor
+            for row, registers in enumerate(tile):
                 with when(top + row < rows):
                     target = out[top + row]
-                    for cell, (start, mask) in zip(cells, columns):
-                        (target.add if add else target.store)(start, cell.value, mask)
+                    for register, (start, mask) in zip(registers, columns):
+                        (target.add if add else target.store)(start, register.value, mask)
 
 
 def _along(depth: Size, ahead: Sequence[Lookahead]) -> Iterator[Index]:
