@@ -31,6 +31,8 @@ class Entry:
     reason: str = ""
     """What the report says if the verdict is no pass, and rests on this entry."""
     step: float | None = None
+    slope: float | None = None
+    """As the gradient predicts it."""
     residual: float | None = None
     tolerance: float | None = None
     calls: int = 0
@@ -46,29 +48,30 @@ class Entry:
 
 
 Log = tuple[Entry, ...]
-_ROW = "{:<26}{:>5}{:>9}{:>10}{:>10}  {}"
+_ROW = "{:<26}{:>5}{:>9}{:>9}{:>10}{:>10}  {}"
 
 
 def table(log: Log) -> Iterator[str]:
     """A line for each entry. Its details come before it, indented."""
-    yield _ROW.format("probe", "calls", "step", "residual", "tolerance", "result")
+    yield _ROW.format("probe", "calls", "step", "slope", "residual", "tolerance", "result")
     yield from _rows(log, "")
 
 
 def _rows(log: Log, indent: str) -> Iterator[str]:
     for entry in log:
         yield from _rows(entry.details, f"{indent}| ")
-        numbers = ("" if x is None else f"{x:.1e}" for x in _numbers(entry))
+        numbers = ("" if x is None else f"{abs(x):.1e}" for x in _numbers(entry))
         yield _ROW.format(indent + entry.probe, entry.calls or "", *numbers, _result(entry))
 
 
 def _numbers(entry: Entry) -> tuple[float | None, ...]:
-    return entry.step, entry.residual and abs(entry.residual), entry.tolerance
+    return entry.step, entry.slope, entry.residual, entry.tolerance
 
 
 def _result(entry: Entry) -> str:
     formula = entry.formula if entry.formula < entry.norm else math.inf
     figures = {"formula": formula, "norm": entry.norm, "factor": entry.factor}
+    figures["element"] = entry.element
     ruled_out = ", ".join(f"{name} {x:.1e}" for name, x in figures.items() if x < math.inf)
     remark = entry.note or (entry.reason if entry.status != Status.AGREES else "")
     return "; ".join(filter(None, [entry.status, ruled_out, remark]))

@@ -2,22 +2,42 @@
 
 import re
 
+import numpy as np
 import pytest
 from support import ROOT
 
 SOFTPLUS = ROOT / "docs" / "examples" / "softplus.py"
+SHRINK = SOFTPLUS.with_name("shrink.py")
 
 
 def words(text):
     """Without the numbers, whose last digits depend on the machine."""
-    return " ".join(re.sub(r"\d\.\de[-+]\d\d", "", text).split())
+    return " ".join(re.sub(r"\d[\d.]*(e[-+]\d\d)?", "", text).split())
 
 
-def test_the_manual_shows_the_trace_that_is_printed(cli):
+@pytest.mark.parametrize(("block", "example"), [(0, SOFTPLUS), (1, SHRINK)])
+def test_the_manual_shows_the_trace_that_is_printed(cli, block, example):
     page = (ROOT / "docs" / "checker.md").read_text(encoding="utf-8")
-    shown = re.findall(r"```text\n(.*?)```", page, re.DOTALL)[0]
-    assert words(shown) in words(cli("paddle-gradcheck fn --trace", SOFTPLUS).out)
-    assert "residual" not in cli("paddle-gradcheck fn", SOFTPLUS).out
+    shown = re.findall(r"```text\n(.*?)```", page, re.DOTALL)[block]
+    assert words(shown) in words(cli("paddle-gradcheck fn --trace", example).out)
+    assert "residual" not in cli("paddle-gradcheck fn", example).out
+
+
+def test_the_resolution_follows_from_the_log_as_the_manual_says(cli):
+    def log(example):
+        return cli("paddle-gradcheck fn --trace --json", example).json["checks"][0]["inputs"][0]
+
+    for probe in log(SHRINK)["log"][1:]:
+        factor = (probe["tolerance"] + abs(probe["residual"])) / abs(probe["slope"])
+        assert probe["factor"] == pytest.approx(max(factor, 1.6e-6))
+
+    row, x = log(SOFTPLUS), np.linspace(-5, 5, 1000)
+    _, *levels, bound, _ = row["log"]
+    hidden, unseen, length, scale = map(float, re.findall(r"\d\.\de[-+]\d\d", bound["note"]))
+    worse = max(probe["tolerance"] + abs(probe["residual"]) for probe in levels)
+    assert scale == pytest.approx(np.median(abs(x)), rel=0.05)
+    assert hidden == pytest.approx(10 * worse / scale, rel=0.05)
+    assert row["resolution"]["norm"] == pytest.approx((hidden + unseen) / length, rel=0.05)
 
 
 def test_json_has_the_log_only_when_it_is_asked_for(cli):

@@ -206,7 +206,7 @@ class Replayed:
         log.append(_formula_entry(gaps))
         if gaps.is_zero:
             row = replace(row, notes=row.notes or (IS_ZERO,))
-            return judged(row, [*log, Entry("size", Status.ZERO, IS_ZERO)], self.options)
+            return judged(row, [*log, Entry("gradient", Status.ZERO, IS_ZERO)], self.options)
         error, note = float(abs(gaps.shipped - gaps.formula).max()), f"it is {gaps.rounding:.1e}"
         entry = Entry("rounding", Status.AGREES, f"{note} of the gradient", ZERO_WOULD_PASS)
         log += claiming(entry, _resolution(gaps, row.resolution)), *_too_much_rounding(gaps)

@@ -48,7 +48,8 @@ def by_level_directions(prober: Prober) -> Readings[None]:
             bounds.append(bound)
     if len(bounds) == 2:
         hidden = max(bound.hidden for bound in bounds)
-        yield _norm(prober.evidence.f, hidden, bounds, "from the two level directions")
+        how = f"scale {CHANCE * unit:.1e}"
+        yield _norm(prober.evidence.f, hidden, bounds, how)
 
 
 def by_elements(prober: Prober) -> Readings[None]:
@@ -62,7 +63,7 @@ def by_elements(prober: Prober) -> Readings[None]:
             bounds.append((yield from _bound(prober, name, direction, unit, found)))
     if bounds:
         hidden = math.hypot(*(bound.hidden for bound in bounds))
-        yield _norm(f, hidden, bounds, "from the elements one by one")
+        yield _norm(f, hidden, bounds, "the elements moved one by one")
 
 
 def on_a_part(prober: Prober, name: str, direction: Array) -> Readings[Measurement | None]:
@@ -125,7 +126,7 @@ def _unseen(f: Restriction, unweighted: Array) -> float:
     return norm(f.gradient_for(dy * unweighted)) if count(dy * ~unweighted) else math.inf
 
 
-def _norm(f: Restriction, hidden: float, bounds: Sequence[Bound], note: str) -> Reading:
+def _norm(f: Restriction, hidden: float, bounds: Sequence[Bound], how: str) -> Reading:
     """What backward gives for the outputs and elements that were not seen adds to it."""
     unweighted = functools.reduce(operator.or_, (bound.unweighted for bound in bounds))
     unmoved = f.claimed[f.no_numbers]
@@ -133,7 +134,8 @@ def _norm(f: Restriction, hidden: float, bounds: Sequence[Bound], note: str) -> 
     entry = Entry("bound", Status.UNCLEAR, "no part of the gradient was seen clearly")
     if unseen < f.gradient_norm:
         found = max(ratio(hidden + unseen, f.gradient_norm), SMALLEST_FAULT)
-        entry = Entry("bound", Status.AGREES, note, norm=found)
+        shares = f"{hidden:.1e} hidden and {unseen:.1e} unseen, of {f.gradient_norm:.1e}"
+        entry = Entry("bound", Status.AGREES, f"{shares}; {how}", norm=found)
     return Reading(entry, unweighted=unweighted)
 
 

@@ -66,7 +66,8 @@ def _confirm(suspect: Suspect, elements: Array, step: float) -> Decision:
         return Decision(Status.DISMISSED, f"{where}, it is gone or another step explains it")
     usual = _usual_slope(f, part) * float(abs(found.dy).max())
     if is_negligible(f, found, usual):
-        return Decision(Status.DISMISSED, f"{where}, it is tiny beside a typical element")
+        share = f"only {abs(found.residual) / usual:.1e} of a typical element's slope"
+        return Decision(Status.DISMISSED, f"{where}, it is {share}, which is rounding")
 
     level = ratio(abs(found.residual), max(found.numeric_norm, found.analytic_norm, usual))
     is_special = may_be_a_special_value(f, part, found)

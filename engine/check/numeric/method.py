@@ -20,7 +20,7 @@ from .subject import Backward, Forward, Point, Subject
 from .widening import gives_the_same, in_both_types, in_float64
 
 UNREPEATABLE = "forward is random or keeps state: two calls on the same inputs differ"
-EMPTY = Entry("size", Status.ZERO, "it has no elements")
+EMPTY = Entry("gradient", Status.ZERO, "it has no elements")
 REPEATS = 6
 """Before a failure stands. Two calls of a random forward can agree by luck."""
 

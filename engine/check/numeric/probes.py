@@ -92,7 +92,8 @@ def reading_of(probe: str, fault: Fault, note: str = "") -> Reading:
 
 
 def _entry(name: str, status: Status, found: Measurement) -> Entry:
-    return Entry(name, status, step=found.step, residual=found.residual, tolerance=found.tolerance)
+    numbers = found.step, found.analytic, found.residual, found.tolerance
+    return Entry(name, status, "", "", *numbers)
 
 
 def _agreement(name: str, f: Restriction, direction: Array, found: Measurement) -> Reading:

@@ -114,17 +114,17 @@ def _zero(evidence: Evidence) -> Readings[None]:
     f = evidence.f
     is_zero, reason = not count(f.gradient), ""
     if f.non_finite.size and f.frozen.size == f.x.size:
-        yield Reading(Entry("size", Status.UNCLEAR, reason="no element has a finite gradient"))
+        yield Reading(Entry("gradient", Status.UNCLEAR, reason="no element has a finite gradient"))
     elif evidence.is_flat:
         note = "the gradient is zero, and no slope shows in the outputs"
         if not is_zero:
             note = "the gradient and the slope are both as small as the outputs' rounding"
             reason = "" if f.point.precision == DOUBLE else "no relative error could show"
         remark = note if evidence.resolution.factor > COARSEST else ""
-        yield Reading(Entry("size", Status.ZERO, note, reason), remark=remark)
+        yield Reading(Entry("gradient", Status.ZERO, note, reason), remark=remark)
     elif is_zero:
         reason = "the gradient is zero, but no step showed clearly that the slope is"
-        yield Reading(Entry("size", Status.UNCLEAR, reason=reason))
+        yield Reading(Entry("gradient", Status.UNCLEAR, reason=reason))
 
 
 def _patterns(prober: Prober) -> Readings[None]:

@@ -73,7 +73,7 @@ def in_both_types(
     summed = between(given.point.summed_gradients, wide.point.summed_gradients)
     here = searched(given, vouches and is_same_code(given, max(gap, summed.relative)))
     row, own, seen = here.row, here.row.resolution, there.row.resolution
-    entry = replace(entry, reason="", note=f"its results are {gap:.1e} from those in {dtype}")
+    entry = replace(entry, reason="", note=f"its gap to {dtype} is {gap:.1e}")
     if entry.status == Status.FAULT:
         entry = replace(entry, status=Status.DISMISSED)
     elif row.verdict != Verdict.FAIL and (vouches or stop_in(entry.details)):

@@ -9,7 +9,7 @@ from paddle_netop.engine.check.verdict import conclude
 SHARP = Entry("relative", Status.AGREES, factor=1e-6, element=1e-5)
 BLUNT = Entry("relative", Status.AGREES, factor=0.3, element=5)
 BOUND = Entry("bound", Status.AGREES, norm=1e-4)
-ZERO = Entry("size", Status.ZERO)
+ZERO = Entry("gradient", Status.ZERO)
 MISMATCH = Entry("level", Status.MISMATCH)
 DISMISSED = Entry("confirm", Status.DISMISSED)
 FAULT = Entry("confirm", Status.FAULT, reason="wrong")
@@ -72,5 +72,5 @@ def test_require_is_held_against_the_norm(required, verdict):
 
 def test_details_are_indented_above_their_summary():
     _, inner, outer = table((elsewhere(SHARP, norm=1e-3),))
-    assert inner.split() == ["|", "relative", "agrees;", "factor", "1.0e-06"]
+    assert inner.split()[:5] == ["|", "relative", "agrees;", "factor", "1.0e-06,"]
     assert outer.split() == ["float64", "agrees;", "norm", "1.0e-03"]
