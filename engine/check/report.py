@@ -68,9 +68,9 @@ class Resolution:
     """The same, for a mistake in the derivative's formula, with rounding set aside."""
 
     def __str__(self) -> str:
-        norm = f"{self.norm:.1e} in norm" if self.norm < math.inf else "none in norm"
+        norm, element = (f"{x:.1e}" if x < math.inf else "none" for x in (self.norm, self.element))
         formula = f"{self.formula:.1e} in the formula; " * (self.formula < self.norm)
-        return f"{formula}{norm}, {self.factor:.1e} as a factor, {self.element:.1e} in one element"
+        return f"{formula}{norm} in norm, {self.factor:.1e} as a factor, {element} in one element"
 
 
 @dataclass(frozen=True)

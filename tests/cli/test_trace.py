@@ -15,11 +15,14 @@ def words(text):
     return " ".join(re.sub(r"\d[\d.]*(e[-+]\d\d)?", "", text).split())
 
 
-@pytest.mark.parametrize(("block", "example"), [(0, SOFTPLUS), (1, SHRINK)])
-def test_the_manual_shows_the_trace_that_is_printed(cli, block, example):
+@pytest.mark.parametrize("block", range(3))
+def test_the_manual_shows_the_trace_that_is_printed(cli, tmp_path, block):
+    wrong = tmp_path / "wrong.py"
+    wrong.write_text(SOFTPLUS.read_text(encoding="utf-8").replace("return dy", "return 1.01 * dy"))
+    example = [SOFTPLUS, SHRINK, wrong][block]
     page = (ROOT / "docs" / "checker.md").read_text(encoding="utf-8")
     shown = re.findall(r"```text\n(.*?)```", page, re.DOTALL)[block]
-    assert words(shown) in words(cli("paddle-gradcheck fn --trace", example).out)
+    assert shown.strip() and words(shown) in words(cli("paddle-gradcheck fn --trace", example).out)
     assert "residual" not in cli("paddle-gradcheck fn", example).out
 
 

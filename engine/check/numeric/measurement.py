@@ -37,6 +37,8 @@ class Measurement:
     """Another step or another dy has little to add."""
     is_extremum: bool = False
     """Both sides say that the point is a minimum or a maximum."""
+    tested: int = 0
+    """How many elements add to `analytic`."""
     rough: float = 0.0
     """The share of the moving outputs that had no clear slope."""
 
@@ -103,7 +105,7 @@ def compare(f: Restriction, direction: Array, slopes: Slopes | None, dy: Array) 
     if slopes is None or count(dy[slopes.lost]) or count(direction[f.frozen]):
         return Measurement(slopes.step if slopes else 0.0, dy)
     step, numeric_norm = slopes.step, norm(dy * slopes.value)
-    analytic, analytic_norm, typical, sensitivity = _analytic(f, direction, dy)
+    analytic, analytic_norm, typical, tested, sensitivity = _analytic(f, direction, dy)
     if not math.isfinite(analytic_norm):
         return Measurement(step, dy)
 
@@ -121,15 +123,17 @@ def compare(f: Restriction, direction: Array, slopes: Slopes | None, dy: Array) 
     )
     sides = analytic, dot(dy, slopes.value), max(tolerance, allowed), analytic_norm, numeric_norm
     is_extremum = size < slopes.negligible
-    return Measurement(step, dy, *sides, error_bar, typical, noise, sharp, is_extremum)
+    return Measurement(step, dy, *sides, error_bar, typical, noise, sharp, is_extremum, tested)
 
 
-def _analytic(f: Restriction, direction: Array, dy: Array) -> tuple[float, float, float, float]:
-    """The sum, norm and median of gradient · direction, and the norm of gradient · x there."""
+def _analytic(
+    f: Restriction, direction: Array, dy: Array
+) -> tuple[float, float, float, int, float]:
+    """The sum, norm, median and count of gradient · direction, and the norm of gradient · x."""
     gradient = f.gradient_for(dy)
     terms = gradient * direction
     f.xp.copyto(terms, 0, where=direction == 0)
-    found = float(terms.sum()), norm(terms), quantile(terms, 0.5)
+    found = float(terms.sum()), norm(terms), quantile(terms, 0.5), count(terms)
     f.xp.multiply(gradient, f.x, out=terms)
     f.xp.copyto(terms, 0, where=direction == 0)
     return *found, norm(terms)

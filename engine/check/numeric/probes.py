@@ -111,7 +111,9 @@ def _agreement(name: str, f: Restriction, direction: Array, found: Measurement) 
     if found.analytic:
         sizes = abs(found.analytic), found.typical
         factor, element = (max(ratio(found.bound, size), SMALLEST_FAULT) for size in sizes)
-        entry = replace(entry, factor=factor, element=element)
+        # A factor shows in any part of the gradient, but one element only in the part that has it.
+        is_most = found.tested >= count(f.gradient) / 2
+        entry = replace(entry, factor=factor, element=element if is_most else math.inf)
     error = abs(found.residual) if found.relative_tolerance < COARSEST else 0.0
     return Reading(entry, abs_error=error / norm(direction), rel_error=ratio(error, found.size))
 

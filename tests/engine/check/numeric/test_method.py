@@ -37,6 +37,21 @@ def test_errors_above_the_stated_resolution_are_caught():
         assert gradcheck(np.tanh, [X], scaled(tanh_grad, part, 1 + 3 * error)).verdict == "fail"
 
 
+def test_a_few_outputs_at_a_finer_step_claim_nothing_for_the_other_elements():
+    def ordered(x):
+        return np.sort(abs(x))
+
+    def ordered_grad(x, dy):
+        return [np.take_along_axis(dy, abs(x).argsort().argsort(), 1) * np.sign(x)]
+
+    x = np.random.default_rng(2).normal(size=(60, 50))
+    x[0, :2] = 1, 1 + 1e-6  # the first step crosses this kink
+    (row,) = gradcheck(ordered, [x], ordered_grad, trace=True).inputs
+    assert len({entry.step for entry in row.log if entry.probe == "level, all outputs"}) > 1
+    wrong = scaled(ordered_grad, (7, 7), 1 + 3 * row.resolution.element)
+    assert gradcheck(ordered, [x], wrong).verdict == "fail"
+
+
 def test_a_failure_is_false_and_plain_data():
     report = gradcheck(np.tanh, [X], scaled(tanh_grad, (2, 3), 2))
     assert not report
