@@ -14,17 +14,22 @@ from ..windows import Window
 from .scratch import SHARED, scratch
 from .vector import Index, Tensor, fill, loop, parts, run, staged
 
+Grid = tuple[Array, Array]
+"""The offsets of rows and those of columns, which add up."""
+_NOWHERE: Grid = np.arange(0), np.arange(0)
+
 
 @dataclass(frozen=True, eq=False)
 class Canvas:
-    """For one channel of one image. The tables are offsets."""
+    """For one channel of one image. The tables are offsets, and none is as large as the image."""
 
     size: int
-    pixels: Array
-    places: Array
+    pixels: Grid
+    places: Grid
     """Where each of `pixels` goes."""
-    corners: Array
-    """Where each window starts."""
+    lines: Array
+    """Where the first window of each line starts. `across` of them follow one another."""
+    across: int
     taps: Array
     """From there."""
     is_the_image: bool
@@ -40,7 +45,7 @@ class Canvas:
     def for_gradient(self, dx: Array, *, zeros: bool) -> Array:
         canvas = dx.reshape(*dx.shape[:2], -1) if self.is_the_image else self._room(dx)
         if zeros:
-            _move(canvas, self.places[:0], canvas, self.places[:0])
+            _move(canvas, _NOWHERE, canvas, _NOWHERE)
         return canvas
 
     def copy_out(self, canvas: Array, dx: Array) -> None:
@@ -55,12 +60,13 @@ class Canvas:
 def canvas_for(window: Window) -> Canvas:
     (rows, tops), (columns, lefts) = (_axis(window, axis) for axis in range(2))
     (height, width), line = window.image, len(columns)
-    inside = np.outer((rows >= 0) & (rows < height), (columns >= 0) & (columns < width)).ravel()
-    pixels = _grid(rows, columns, width)[inside]
-    down, across = map(np.arange, window.positions)
-    corners, taps = _grid(down, across, line), _grid(tops, lefts, line)
-    is_the_image = bool(inside.all()) and np.array_equal(pixels, np.arange(height * width))
-    return Canvas(inside.size, pixels, np.flatnonzero(inside), corners, taps, is_the_image)
+    down, along = (
+        np.flatnonzero((k >= 0) & (k < n)) for k, n in ((rows, height), (columns, width))
+    )
+    pixels, places = (rows[down] * width, columns[along]), (down * line, along)
+    lines, taps = np.arange(window.positions[0]) * line, np.add.outer(tops * line, lefts).ravel()
+    is_the_image = all(map(np.array_equal, (rows, columns), map(np.arange, window.image)))
+    return Canvas(len(rows) * line, pixels, places, lines, window.positions[1], taps, is_the_image)
 
 
 def _axis(window: Window, axis: int) -> tuple[Array, Array]:
@@ -73,22 +79,19 @@ def _axis(window: Window, axis: int) -> tuple[Array, Array]:
     return pixels, numbers * length + shifts
 
 
-def _grid(rows: Array, columns: Array, line: int) -> Array:
-    return np.add.outer(rows * line, columns).ravel()
-
-
-def _move(source: Array, offsets: Array, target: Array, places: Array) -> None:
+def _move(source: Array, offsets: Grid, target: Array, places: Grid) -> None:
     """The rest of each plane of `target` becomes zero."""
     source, target = (x.reshape(-1, x.shape[-1]) for x in (source, target))
     spans = parts(len(source), 2 * target.size)
-    run([_move_planes(source, offsets, target, places, *span) for span in spans])
+    run([_move_planes(source, target, *span, *offsets, *places) for span in spans])
 
 
 @staged
-def _move_planes(
-    source: Tensor, offsets: Tensor, target: Tensor, places: Tensor, start: Index, stop: Index
-) -> None:
+def _move_planes(source: Tensor, target: Tensor, start: Index, stop: Index, *grids: Tensor) -> None:
+    rows, columns, to_rows, to_columns = grids
     for plane in loop(start, stop):
         fill(target[plane : plane + 1], 0)
-        for k in loop(0, offsets.shape[0]):
-            target[plane, places[k]] = source[plane, offsets[k]]
+        for i in loop(0, rows.shape[0]):
+            line, to_line = source[plane, rows[i] :], target[plane, to_rows[i] :]
+            for j in loop(0, columns.shape[0]):
+                to_line[to_columns[j]] = line[columns[j]]

@@ -27,14 +27,18 @@ _ROWS = 8
 """The rows that are read to their end before the next ones, so that they are fetched ahead."""
 
 
-def runs_of(columns: Array, panel: int, lanes: int) -> tuple[Array, Array]:
-    """Each run's offset, panel, place in that panel and length, and each panel's first run."""
-    numbers = np.arange(len(columns))
-    breaks = (np.diff(columns, prepend=0) != 1) | (numbers % panel == 0)
-    since_break = numbers - np.maximum.accumulate(numbers * breaks)
-    starts = np.flatnonzero(since_break % lanes == 0)
-    panels, places = np.divmod(starts, panel)
-    runs = np.stack([columns[starts], panels, places, np.diff(starts, append=len(columns))], 1)
+def runs_of(lines: Array, across: int, panel: int, lanes: int) -> tuple[Array, Array]:
+    """Each run's offset, panel, place in that panel and length, and each panel's first run.
+
+    The columns are `across` neighbours from each offset in `lines`.
+    """
+    count, jumps = len(lines) * across, 1 + np.flatnonzero(np.diff(lines) != across)
+    breaks = np.union1d(jumps * across, np.arange(0, count, panel))
+    vectors = -(-np.diff(breaks, append=count) // lanes)
+    since_break = np.arange(vectors.sum()) - (vectors.cumsum() - vectors).repeat(vectors)
+    starts = breaks.repeat(vectors) + lanes * since_break
+    offsets, (panels, places) = lines[starts // across] + starts % across, np.divmod(starts, panel)
+    runs = np.stack([offsets, panels, places, np.diff(starts, append=count)], 1)
     return runs, np.searchsorted(panels, np.arange(panels[-1] + 2))
 
 

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from ..arrays import Array
-from .rows import as_planes, as_rows
+from .rows import as_rows
 from .vector import Index, Mask, Tensor, Vector, largest, loop, parts, run, staged, where
 
 _FAR = 1024
@@ -25,15 +25,10 @@ def are_even(images: Array) -> Array:
     peers = (sizes >= peaks[:, None] / _FAR).sum(1)
     dwarfed = (sizes > 0).sum(1) - peers
     even = (peaks <= _CEILING) & (peers >= np.maximum(_LEAST_PEERS, 3 * dwarfed))
-    # A background of zeros has no scale of its own, and is given that of 1.
-    for k in np.flatnonzero(peaks > _FAR):
-        even[k] &= not _has_background(as_planes(images[k : k + 1])[0])
+    # The sample can miss a small region, and zeros have no scale. Both are given that of 1.
+    for k in np.flatnonzero(even & (peaks > _FAR)):
+        even[k] = abs(images[k]).max(0).min() >= peaks[k] / _FAR
     return even
-
-
-def _has_background(planes: Array) -> bool:
-    """Whether a sampled pixel is zero in every channel, unlike the scattered zeros of a ReLU."""
-    return not _sample(planes).any(0).all()
 
 
 def _sample(rows: Array) -> Array:

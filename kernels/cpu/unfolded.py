@@ -106,13 +106,17 @@ def _filter_gradient(dfilters: Tensor, *rest: Any, tile: Tile) -> None:
                 by_tiles(*operands, panels.start, tile, [next_block, next_band])
 
 
-@functools.lru_cache(512)
 def _tables(
     canvas: Canvas, images: int, channels: int, groups: int, tile: Tile, dtype: np.dtype[Any]
 ) -> tuple[Array, Array, Array]:
     rows = np.add.outer(np.arange(channels) * canvas.size, canvas.taps).reshape(groups, -1)
-    columns = np.add.outer(np.arange(images) * channels * canvas.size, canvas.corners).ravel()
-    return rows, *runs_of(columns, tile.columns(dtype), lane_count(dtype))
+    lines = np.add.outer(np.arange(images) * channels * canvas.size, canvas.lines).ravel()
+    return rows, *runs_of(lines, canvas.across, tile.columns(dtype), lane_count(dtype))
+
+
+_small_tables, _large_tables = (functools.lru_cache(kept)(_tables) for kept in (256, 8))
+_MANY_POSITIONS = 1 << 17
+"""The tables take about two bytes for each, and a process may see images of many sizes."""
 
 
 class Unfolded:
@@ -206,7 +210,8 @@ class Unfolded:
 
     def _matrix(self, canvas: Canvas, planes: Array, tile: Tile, rows: slice) -> list[Array]:
         """What a kernel makes a `Gathered` of."""
-        offsets, *runs = _tables(canvas, *planes.shape[:2], self._groups, tile, planes.dtype)
+        tables = _large_tables if len(planes) * self._positions > _MANY_POSITIONS else _small_tables
+        offsets, *runs = tables(canvas, *planes.shape[:2], self._groups, tile, planes.dtype)
         return [planes.reshape(-1), offsets[:, rows], *runs]
 
     def _by_images(self, batch: int, least_positions: int, work: int) -> list[slice] | None:

@@ -1,11 +1,13 @@
 """Every fast CPU kernel against the plain one."""
 
+import gc
 import itertools
 import multiprocessing
 import os
 import platform
 import subprocess
 import sys
+import tracemalloc
 from dataclasses import replace
 
 import llvmlite.binding as llvm
@@ -186,6 +188,20 @@ def test_the_winograd_cases_do_take_winograd(sample):
     x, filters = sample.inputs[:2]
     window = Window(x[2:], filters[2:], (1, 1), sample.attrs.get("paddings", (0, 0)))
     assert winograd.applies(x[1], filters[0], x[0], window, 1)
+
+
+def test_a_convolution_keeps_under_a_word_for_each_pixel():
+    def convolve(side):
+        sample = Sample((1, 3, side, side), (4, 3, 3, 3), paddings=[1, 1])
+        Run(sample_network(FAST["conv2d"], sample), settings=Settings(kernels="fast")).step()
+
+    convolve(1001)  # compiles, and makes the scratch space
+    tracemalloc.start()
+    convolve(1000)
+    gc.collect()
+    kept, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert kept < 1000 * 1000 * 8
 
 
 @pytest.mark.parametrize("name", LARGE)

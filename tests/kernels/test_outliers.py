@@ -68,6 +68,7 @@ def test_one_value_in_any_input_or_output_gradient(network):
         pytest.param(1, np.s_[1, 3, 8, 8], id="pixel"),
         pytest.param(1, np.s_[1, 3], id="channel"),
         pytest.param(1, np.s_[1, :, :9], id="half"),
+        pytest.param(1, np.s_[1, :, :15], id="most"),
     ],
 )
 def test_winograd_confines_a_no_data_marker(dtype, background, region):
