@@ -7,7 +7,9 @@ import numpy as np
 from ..arrays import Array
 from ..ops.arithmetic import add, add_two, rowwise_add, scale
 from ..spec import Spec
-from .elementwise import evaluate, repays, same
+from ..sums import SHORT
+from .elementwise import evaluate, has_values, repays, same
+from .threads import GRAIN
 from .traced import vectorise
 
 _MOST_TERMS = 3
@@ -36,11 +38,13 @@ def shared_rowwise_add(x: Array, b: Array, *, out: Array) -> None:
     evaluate(_sum, [x, b], [out])
 
 
-@rowwise_add.fast_backward("cpu", when=repays)
+@rowwise_add.fast_backward("cpu", when=has_values)
 def shared_rowwise_add_grad(
     b: Spec, dy: Array, *, wanted: tuple[bool, bool]
 ) -> tuple[Array, Array]:
     if not wanted[1]:
         return dy, None
+    if dy.size <= SHORT * b.size and dy.size < GRAIN:  # a generated loop would take longer to start
+        return dy, np.add.reduce(dy.reshape(-1, b.size))
     evaluate(same, [dy], [db := np.empty(b.shape, dy.dtype)])
     return dy, db

@@ -6,7 +6,7 @@ from ..arrays import Array
 from ..ops.conv import conv2d
 from ..spec import Spec
 from ..windows import Pair, Window
-from . import depthwise, winograd
+from . import depthwise, pointwise, winograd
 from .elementwise import evaluate, has_values, same
 from .outliers import are_even
 from .unfolded import Unfolded
@@ -42,6 +42,8 @@ def blocked_conv(
     window = Window(x.shape[2:], filters.shape[2:], strides, paddings, dilations)
     if _is_depthwise(x, filters, groups):
         depthwise.forward(x, filters, bias, out, window)
+    elif bias is None and pointwise.applies(filters, window, groups):
+        pointwise.forward(x, filters, out)
     elif (taken := _for_winograd(x, filters, window, groups)).any():
         winograd.forward(x, filters, bias, out, np.flatnonzero(taken), paddings)
         if not taken.all():
@@ -72,6 +74,9 @@ def blocked_conv_grad(
         return
     if _is_depthwise(x, filters, groups):
         depthwise.backward(x, filters, dy, dx, dfilters, window)
+        return
+    if pointwise.applies(filters, window, groups):
+        pointwise.backward(x, filters, dy, dx, dfilters)
         return
     unfolded, taken = Unfolded(window, groups), _for_winograd(dy, filters, window, groups)
     if dfilters is not None:
