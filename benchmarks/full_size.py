@@ -17,7 +17,7 @@ from real_models import measure
 from step import HERE, Worker, print_row
 
 MODELS = ["distilgpt2", "distilbert", "vit_base", "whisper_tiny", "resnet50"]
-CONVOLUTIONAL = ["resnet50"]
+CONVOLUTIONAL = ["resnet50", "convnext_tiny"]
 TOLERANCE = 5e-3
 """In float32, a few values round to the other side of a kink."""
 

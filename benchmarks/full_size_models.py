@@ -4,6 +4,7 @@ As a script, it exports the model that a folder is named after into that folder.
 """
 
 import logging
+import math
 import sys
 import warnings
 from pathlib import Path
@@ -55,7 +56,19 @@ def resnet50():
     return transformers.ResNetForImageClassification(config), images(8)
 
 
-MODELS = {f.__name__: f for f in (distilgpt2, distilbert, vit_base, whisper_tiny, resnet50)}
+def convnext_tiny():
+    config = transformers.ConvNextConfig(num_labels=1000, layer_scale_init_value=0.1)
+    return transformers.ConvNextForImageClassification(config), images(4)
+
+
+def wav2vec2_base():
+    """On five seconds of speech."""
+    config = transformers.Wav2Vec2Config(mask_time_prob=0.0)
+    return transformers.Wav2Vec2ForCTC(config), {"input_values": torch.randn(1, 80_000)}
+
+
+TUNED_ON = distilgpt2, distilbert, vit_base, whisper_tiny, resnet50
+MODELS = {f.__name__: f for f in (*TUNED_ON, convnext_tiny, wav2vec2_base)}
 MODELS["distilbert_short"] = lambda: distilbert(batch=2, length=16)
 
 
@@ -80,6 +93,12 @@ def build(name):
     return WithLoss(model, list(feed)).eval().requires_grad_(), feed
 
 
+def convolution_backward_flops(dy, _x, filters, *others, out_shape):
+    """PyTorch's own count of the filters' gradient ignores groups."""
+    wanted = others[-1][:2]
+    return 2 * math.prod(dy) * math.prod(filters[1:]) * sum(wanted)
+
+
 def export(folder, count_flops):
     """Writes model.onnx and feed.npz. Gives the weights' bytes, and a step's flops in products."""
     module, feed = build(folder.name)
@@ -88,7 +107,9 @@ def export(folder, count_flops):
         names = {"input_names": list(feed), "output_names": ["loss"]}
         torch.onnx.export(*arguments, **names, optimize=False, verbose=False)
     np.savez(folder / "feed.npz", **feed)
-    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+    counts = {torch.ops.aten.convolution_backward: convolution_backward_flops}
+    counter = FlopCounterMode(display=False, custom_mapping=counts)
+    with sdpa_kernel(SDPBackend.MATH), counter:
         if count_flops:
             module(*feed.values()).backward()
     return sum(parameter.nbytes for parameter in module.parameters()), counter.get_total_flops()

@@ -12,7 +12,7 @@ from ..graph.fusion import fused
 from ..graph.infer import infer
 from ..graph.network import Network
 from ..graph.subnets import for_evaluation
-from ..runtime.call import Context
+from ..runtime.call import Context, KernelChoice
 from ..runtime.executor import Program
 from ..runtime.runner import Settings
 from .dataset import Dataset, specs_of
@@ -45,8 +45,10 @@ class Trial:
         if self.settings.optimize:  # or attention would store its scores
             learnt = (name for name, variable in whole.variables.items() if variable.parameter)
             network = fused(network, specs, [loss], {*self.sizing.feed, *self.data.names, *learnt})
-        ops = network.net.leaves()
-        program = Program(ops, specs, [loss], Context(self.settings.device, "plain"))
+        # Small ops would not repay compiling for float64, but a large plain one takes much memory.
+        kernels: KernelChoice = "plain" if self.settings.kernels == "plain" else "auto"
+        context = Context(self.settings.device, kernels)
+        program = Program(network.net.leaves(), specs, [loss], context)
         program.feed(values)
         return float(program.run()[loss].mean())
 
