@@ -1,4 +1,4 @@
-"""Five architectures at their real sizes, beside PyTorch eager: a step, an AdamW step and a check.
+"""Seven architectures at their real sizes, beside PyTorch eager: a step, an AdamW step and a check.
 
 The runners take turns as in step.py, and memory is the peak above a process's libraries and
 kernels. Needs transformers. With --rounds 0 nothing is timed.
@@ -17,6 +17,7 @@ from real_models import measure
 from step import HERE, Worker, print_row
 
 MODELS = ["distilgpt2", "distilbert", "vit_base", "whisper_tiny", "resnet50"]
+MODELS += ["convnext_tiny", "wav2vec2_base"]  # nothing was tuned on these
 CONVOLUTIONAL = ["resnet50", "convnext_tiny"]
 TOLERANCE = 5e-3
 """In float32, a few values round to the other side of a kink."""

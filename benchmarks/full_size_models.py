@@ -67,8 +67,8 @@ def wav2vec2_base():
     return transformers.Wav2Vec2ForCTC(config), {"input_values": torch.randn(1, 80_000)}
 
 
-TUNED_ON = distilgpt2, distilbert, vit_base, whisper_tiny, resnet50
-MODELS = {f.__name__: f for f in (*TUNED_ON, convnext_tiny, wav2vec2_base)}
+BUILDERS = distilgpt2, distilbert, vit_base, whisper_tiny, resnet50, convnext_tiny, wav2vec2_base
+MODELS = {f.__name__: f for f in BUILDERS}
 MODELS["distilbert_short"] = lambda: distilbert(batch=2, length=16)
 
 
