@@ -1,5 +1,7 @@
 """Convolution: which method serves which layer, and which image."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from ..arrays import Array
@@ -44,13 +46,14 @@ def blocked_conv(
         depthwise.forward(x, filters, bias, out, window)
     elif bias is None and pointwise.applies(filters, window, groups):
         pointwise.forward(x, filters, out)
-    elif (taken := _for_winograd(x, filters, window, groups)).any():
-        winograd.forward(x, filters, bias, out, np.flatnonzero(taken), paddings)
-        if not taken.all():
-            Unfolded(window, groups).forward(x[~taken], filters, bias, rest := out[~taken])
-            out[~taken] = rest
     else:
-        Unfolded(window, groups).forward(x, filters, bias, out)
+        _by_images(
+            _for_winograd(x, filters, window, groups),
+            lambda images: winograd.forward(x, filters, bias, out, images, paddings),
+            lambda some, y: Unfolded(window, groups).forward(some, filters, bias, y),
+            x,
+            out,
+        )
 
 
 @conv2d.fast_backward("cpu", when=has_values)
@@ -83,7 +86,13 @@ def blocked_conv_grad(
         both = taken & are_even(x) if taken.any() else taken
         _filter_gradient(x, dy, dfilters, both, unfolded, paddings)
     if dx is not None:
-        _image_gradient(dy, filters, dx, taken, unfolded, paddings)
+        _by_images(
+            taken,
+            lambda images: winograd.image_gradient(dy, filters, dx, images, paddings),
+            lambda some, target: unfolded.image_gradient(some, filters, target),
+            dy,
+            dx,
+        )
 
 
 def _filter_gradient(
@@ -98,13 +107,18 @@ def _filter_gradient(
         dfilters += rest
 
 
-def _image_gradient(
-    dy: Array, filters: Array, dx: Array, taken: Array, unfolded: Unfolded, paddings: Pair
+def _by_images(
+    taken: Array,
+    by_winograd: Callable[[Array], None],
+    by_unfolding: Callable[[Array, Array], None],
+    source: Array,
+    target: Array,
 ) -> None:
+    """Fills each image of `target` by its own method. Only a mixed batch is copied."""
     if not taken.any():
-        unfolded.image_gradient(dy, filters, dx)
+        by_unfolding(source, target)
         return
-    winograd.image_gradient(dy, filters, dx, np.flatnonzero(taken), paddings)
+    by_winograd(np.flatnonzero(taken))
     if not taken.all():
-        unfolded.image_gradient(dy[~taken], filters, rest := dx[~taken])
-        dx[~taken] = rest
+        by_unfolding(source[~taken], rest := target[~taken])
+        target[~taken] = rest

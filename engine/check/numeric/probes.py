@@ -92,8 +92,8 @@ def reading_of(probe: str, fault: Fault, note: str = "") -> Reading:
 
 
 def _entry(name: str, status: Status, found: Measurement) -> Entry:
-    numbers = found.step, found.analytic, found.residual, found.tolerance
-    return Entry(name, status, "", "", *numbers)
+    entry = Entry(name, status, step=found.step, slope=found.analytic)
+    return replace(entry, residual=found.residual, tolerance=found.tolerance)
 
 
 def _agreement(name: str, f: Restriction, direction: Array, found: Measurement) -> Reading:
@@ -106,14 +106,14 @@ def _agreement(name: str, f: Restriction, direction: Array, found: Measurement) 
         entry = replace(entry, note="both sides are nearly zero, as at a minimum")
     elif found.rough:
         entry = replace(entry, note=f"{found.rough:.1%} of the outputs are rough, and left out")
-    if count(direction) < count(f.gradient) / 2:  # the figures are on the whole gradient
+    half = count(f.gradient) / 2
+    if count(direction) < half:  # the figures are on the whole gradient
         return Reading(entry)
     if found.analytic:
         sizes = abs(found.analytic), found.typical
         factor, element = (max(ratio(found.bound, size), SMALLEST_FAULT) for size in sizes)
         # A factor shows in any part of the gradient, but one element only in the part that has it.
-        is_most = found.tested >= count(f.gradient) / 2
-        entry = replace(entry, factor=factor, element=element if is_most else math.inf)
+        entry = replace(entry, factor=factor, element=element if found.tested >= half else math.inf)
     error = abs(found.residual) if found.relative_tolerance < COARSEST else 0.0
     return Reading(entry, abs_error=error / norm(direction), rel_error=ratio(error, found.size))
 
